@@ -1,0 +1,3 @@
+from gpu_node_exporter.cli import main
+
+raise SystemExit(main())

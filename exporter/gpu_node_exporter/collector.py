@@ -1,0 +1,46 @@
+"""The interface that every collector implements."""
+
+from __future__ import annotations
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from gpu_node_exporter.metrics import Sample
+
+
+class Scrape(NamedTuple):
+    """When a scrape began and when collectors must have answered, on the monotonic clock."""
+
+    started: float
+    deadline: float
+
+    def remaining(self) -> float:
+        return max(0.0, self.deadline - time.monotonic())
+
+
+class Incomplete(Exception):
+    """Raised by a collector to keep what it has yielded and to say why the rest is missing.
+
+    `logged` means that the cause is in the log already.
+    """
+
+    def __init__(self, cause: str, *, logged: bool = False) -> None:
+        super().__init__(cause)
+        self.logged = logged
+
+
+class Collector(ABC):
+    """A source of samples. By default it runs on its own thread, one `collect` at a time."""
+
+    #: True for a collector that can't block past the deadline and is safe to call concurrently.
+    #: It runs on the scrape's own thread.
+    inline = False
+
+    @abstractmethod
+    def collect(self, scrape: Scrape) -> Iterable[Sample]:
+        """Read now. Any exception but `Incomplete` discards what was yielded."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release threads and connections, without blocking."""

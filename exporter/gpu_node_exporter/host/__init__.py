@@ -1,0 +1,1 @@
+"""Collectors for the host, one to a module."""

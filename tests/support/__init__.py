@@ -1,0 +1,1 @@
+"""What the tests share: outside programs, a running exporter, scripted GPUs."""
