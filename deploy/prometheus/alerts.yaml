@@ -1,0 +1,491 @@
+# Alerts for gpu-node-exporter. Load recording.yaml too: AllocatedGpuIdle builds on it.
+#
+# A number that is worth tuning ends its line, before a comment with its name. The Helm chart
+# sets it from the value of that name; without Helm, edit it here. See docs/alerts.md.
+groups:
+  - name: gpu-node-exporter.temperature
+    rules:
+      - alert: GpuTemperatureHigh
+        expr: |
+          gpu_temperature_celsius and (
+            gpu_temperature_margin_celsius < 5 # threshold: gpuTemperatureMarginWarning
+            or (gpu_temperature_celsius unless gpu_temperature_margin_celsius)
+              > 85 # threshold: gpuTemperatureFallbackWarning
+            or gpu_temperature_celsius > 999 # threshold: gpuTemperatureAbsoluteWarning
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A GPU is close to its temperature limit.
+          description: >-
+            GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} is at {{ $value }} °C.
+          runbook_url: docs/runbook.md#gputemperaturehigh
+
+      - alert: GpuTemperatureCritical
+        expr: |
+          gpu_temperature_celsius and (
+            gpu_temperature_margin_celsius <= 0 # threshold: gpuTemperatureMarginCritical
+            or (gpu_temperature_celsius unless gpu_temperature_margin_celsius)
+              >= 90 # threshold: gpuTemperatureFallbackCritical
+            or gpu_temperature_celsius >= 999 # threshold: gpuTemperatureAbsoluteCritical
+          )
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A GPU has reached its temperature limit.
+          description: >-
+            GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} is at {{ $value }} °C.
+          runbook_url: docs/runbook.md#gputemperaturecritical
+
+      - alert: GpuMemoryTemperatureHigh
+        expr: |
+          gpu_memory_temperature_celsius and ignoring (threshold) (
+            gpu_temperature_threshold_celsius{threshold="memory"}
+              - ignoring (threshold) gpu_memory_temperature_celsius
+              < 5 # threshold: gpuMemoryTemperatureMarginWarning
+            or (
+              gpu_memory_temperature_celsius
+              unless ignoring (threshold) gpu_temperature_threshold_celsius{threshold="memory"}
+            ) > 90 # threshold: gpuMemoryTemperatureFallbackWarning
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A GPU's memory is close to its temperature limit.
+          description: >-
+            The memory of GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} is at
+            {{ $value }} °C.
+          runbook_url: docs/runbook.md#gpumemorytemperaturehigh
+
+      - alert: GpuMemoryTemperatureCritical
+        expr: |
+          gpu_memory_temperature_celsius and ignoring (threshold) (
+            gpu_temperature_threshold_celsius{threshold="memory"}
+              - ignoring (threshold) gpu_memory_temperature_celsius
+              <= 0 # threshold: gpuMemoryTemperatureMarginCritical
+            or (
+              gpu_memory_temperature_celsius
+              unless ignoring (threshold) gpu_temperature_threshold_celsius{threshold="memory"}
+            ) >= 95 # threshold: gpuMemoryTemperatureFallbackCritical
+          )
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A GPU's memory has reached its temperature limit.
+          description: >-
+            The memory of GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} is at
+            {{ $value }} °C.
+          runbook_url: docs/runbook.md#gpumemorytemperaturecritical
+
+      # The seconds counter sees what happens between scrapes. The gauge covers drivers without it.
+      - alert: GpuThermalThrottling
+        expr: |
+          max without (reason) (
+            rate(gpu_throttle_seconds_total{reason=~"sw_thermal|hw_thermal|thermal"}[5m])
+            or avg_over_time(gpu_throttle_active{reason=~"sw_thermal|hw_thermal"}[5m])
+          ) > 0.1 # threshold: gpuThermalThrottlingRatio
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Heat is slowing a GPU down.
+          description: >-
+            Heat holds back the clocks of GPU {{ $labels.gpu }} on
+            {{ or $labels.node $labels.instance }} {{ $value | humanizePercentage }} of the time.
+          runbook_url: docs/runbook.md#gputhermalthrottling
+
+  - name: gpu-node-exporter.availability
+    rules:
+      # The cause is looked up, not joined in as a label: a cause that changes, say from hung to
+      # crashed, would otherwise restart the alert.
+      - alert: GpuDown
+        expr: |
+          gpu_up == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A GPU is lost, hung or failing.
+          description: >-
+            GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} does not answer
+            {{- with printf "gpu_down_reason{instance=%q,gpu=%q}" $labels.instance $labels.gpu | query }}
+            ({{ . | first | label "reason" }}){{ end }}.
+          runbook_url: docs/runbook.md#gpudown
+
+      - alert: GpuMissing
+        expr: |
+          gpu_pci_devices - gpu_driver_gpus > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The driver sees fewer GPUs than the PCI bus holds.
+          description: >-
+            The driver on {{ or $labels.node $labels.instance }} misses {{ $value }} of the GPUs on
+            the PCI bus.
+          runbook_url: docs/runbook.md#gpumissing
+
+      - alert: GpuDriverDown
+        expr: |
+          gpu_driver_up == 0 unless on (job, instance) gpu_driver_status{status="released"}
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The NVIDIA driver does not answer.
+          description: >-
+            No GPU on {{ or $labels.node $labels.instance }} can be read
+            {{- with printf "gpu_driver_status{instance=%q}" $labels.instance | query }}
+            ({{ . | first | label "status" }}){{ end }}.
+          runbook_url: docs/runbook.md#gpudriverdown
+
+      - alert: GpuDriverLeftReleased
+        expr: |
+          gpu_driver_status{status="released"} == 1
+        for: 2h
+        labels:
+          severity: warning
+        annotations:
+          summary: The exporter was told to let go of the driver, and still waits.
+          description: >-
+            The release file on {{ or $labels.node $labels.instance }} has kept its GPUs unwatched
+            for over two hours.
+          runbook_url: docs/runbook.md#gpudriverleftreleased
+
+      - alert: GpuExporterDown
+        expr: |
+          up{job=~".*gpu-node-exporter.*"} == 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: Prometheus cannot scrape a GPU node.
+          description: The exporter on {{ or $labels.node $labels.instance }} does not answer.
+          runbook_url: docs/runbook.md#gpuexporterdown
+
+      # Failures that GpuDown, GpuDriverDown or HostMountUnresponsive explain are left to those.
+      - alert: GpuExporterCollectorFailing
+        expr: |
+          gpu_exporter_collector_success == 0
+          unless (
+            gpu_exporter_collector_success{collector=~"gpu|utilization|efficiency|health|xid|pcie|nvlink.*|mig.*|workloads|processes|allocations"}
+            and on (job, instance) (gpu_driver_up == 0 or gpu_up == 0)
+          )
+          unless (
+            gpu_exporter_collector_success{collector="filesystem"}
+            and on (job, instance) host_filesystem_up == 0
+          )
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: A collector keeps failing, so some metrics are missing.
+          description: >-
+            The {{ $labels.collector }} collector on {{ or $labels.node $labels.instance }} fails.
+          runbook_url: docs/runbook.md#gpuexportercollectorfailing
+
+  - name: gpu-node-exporter.faults
+    rules:
+      # increase() would miss the event that creates a series, so these use the last event's time.
+      # max_over_time carries them over a failed scrape, or a node that dies of the fault.
+      - alert: GpuXidCritical
+        expr: |
+          time() - max_over_time(gpu_xid_last_timestamp_seconds{severity="critical"}[10m])
+            < 3600 # threshold: gpuXidCriticalSeconds
+        labels:
+          severity: critical
+        annotations:
+          summary: A GPU reported a hardware or firmware fault.
+          description: >-
+            GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} reported Xid
+            {{ $labels.xid }}.
+          runbook_url: docs/runbook.md#gpuxidcritical
+
+      - alert: GpuXidWarning
+        expr: |
+          time() - max_over_time(gpu_xid_last_timestamp_seconds{severity="warning"}[10m])
+            < 900 # threshold: gpuXidWarningSeconds
+        labels:
+          severity: warning
+        annotations:
+          summary: A GPU reported a fault that may be the hardware's.
+          description: >-
+            GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} reported Xid
+            {{ $labels.xid }}.
+          runbook_url: docs/runbook.md#gpuxidwarning
+
+      # The count starts when the driver loads, so errors from before the first scrape count too.
+      - alert: GpuUncorrectableEcc
+        expr: |
+          last_over_time(gpu_ecc_errors_total{type="uncorrected"}[2m]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: A GPU's memory had errors that ECC could not correct.
+          description: >-
+            Uncorrectable errors on GPU {{ $labels.gpu }} of {{ or $labels.node $labels.instance }}
+            since its last reset: {{ $value }}.
+          runbook_url: docs/runbook.md#gpuuncorrectableecc
+
+      - alert: GpuMemoryRepairPending
+        expr: |
+          gpu_row_remap_pending == 1 or gpu_retired_pages_pending == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A GPU needs a reset to take bad memory out of use.
+          description: >-
+            GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} has a row remap or page
+            retirement pending.
+          runbook_url: docs/runbook.md#gpumemoryrepairpending
+
+      - alert: GpuRowRemapFailed
+        expr: |
+          gpu_row_remap_failed == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: A GPU can no longer repair its memory.
+          description: >-
+            GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} failed to remap a row.
+          runbook_url: docs/runbook.md#gpurowremapfailed
+
+      - alert: GpuRecoveryActionNeeded
+        expr: |
+          gpu_recovery_action{action!="none"} == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: The driver asks for a reset or a reboot.
+          description: >-
+            GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} needs
+            {{ $labels.action }}.
+          runbook_url: docs/runbook.md#gpurecoveryactionneeded
+
+      - alert: GpuPowerBrake
+        expr: |
+          max without (reason) (
+            rate(gpu_throttle_seconds_total{reason="power_brake"}[5m])
+            or avg_over_time(gpu_throttle_active{reason="power_brake"}[5m])
+          ) > 0.01 # threshold: gpuPowerBrakeRatio
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The server's power supply is braking a GPU.
+          description: >-
+            The power brake holds GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }}
+            {{ $value | humanizePercentage }} of the time.
+          runbook_url: docs/runbook.md#gpupowerbrake
+
+  - name: gpu-node-exporter.links
+    rules:
+      # A module on an NVLink board should have every link up, unless it is alone in a virtual
+      # machine. A PCIe card's links are down wherever no bridge is fitted, so there only links
+      # that it has lost count.
+      - alert: GpuNvlinkDown
+        expr: |
+          gpu_nvlinks{state="down"} > 0
+          and on (job, instance, gpu) (
+            gpu_info{name=~".*(SXM|HBM3).*|.* (G?B[1-3]00|H[128]00|H20)([ -].*)?", name!~".*(PCIe|NVL).*"}
+              and on (job, instance) gpu_driver_gpus > 1
+            or gpu_nvlinks{state="down"} > gpu_nvlinks{state="down"} offset 1h
+            or gpu_nvlinks{state="down"} > gpu_nvlinks{state="down"} offset 1d
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A GPU has lost NVLinks.
+          description: >-
+            GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} has {{ $value }} of its
+            NVLinks down.
+          runbook_url: docs/runbook.md#gpunvlinkdown
+
+      # A sound link corrects the odd bad packet, but doesn't have to retrain.
+      - alert: GpuNvlinkErrors
+        expr: |
+          increase(gpu_nvlink_errors_total{type!~"recovery.*|integrity"}[15m])
+            > 100 # threshold: gpuNvlinkErrors
+          or increase(gpu_nvlink_errors_total{type=~"recovery.*|integrity"}[15m])
+            > 0 # threshold: gpuNvlinkRecoveries
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A GPU's NVLinks have errors.
+          description: >-
+            GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} had about
+            {{ printf "%.0f" $value }} NVLink {{ $labels.type }} errors in 15 minutes.
+          runbook_url: docs/runbook.md#gpunvlinkerrors
+
+      - alert: GpuFabricNotReady
+        expr: |
+          max without (state) (gpu_fabric_state{state!="completed"} == 1 or gpu_fabric_healthy == 0)
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: A GPU is not a healthy member of its NVLink fabric.
+          description: >-
+            GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} has not joined the
+            fabric, or reports it unhealthy.
+          runbook_url: docs/runbook.md#gpufabricnotready
+
+      # Width only: every idle card drops its generation. Desktop and small inference cards often
+      # sit in x8 slots, and laptops narrow the link at idle, so those count only when they are
+      # busy on fewer lanes than they had before.
+      - alert: GpuPcieLinkNarrowed
+        expr: |
+          gpu_pcie_link_width < gpu_pcie_link_max_width
+          and on (job, instance, gpu) (
+            gpu_info{name!~".*(GeForce|RTX|Quadro|TITAN).*|.* (T4G?|T[0-9]{3,4}|L4|P4|A2|A10G|A16)( .*)?"}
+            or gpu_utilization_max_ratio > 0.5 and (
+              gpu_pcie_link_width < gpu_pcie_link_width offset 1h
+              or gpu_pcie_link_width < gpu_pcie_link_width offset 1d
+            )
+          )
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: A GPU's PCIe link has lost lanes.
+          description: >-
+            GPU {{ $labels.gpu }} on {{ or $labels.node $labels.instance }} runs at x{{ $value }}.
+          runbook_url: docs/runbook.md#gpupcielinknarrowed
+
+      # Unused ports are down too. One in use has received data since boot, or was up before.
+      - alert: InfinibandPortDown
+        expr: |
+          host_infiniband_up == 0 and (
+            host_infiniband_receive_bytes_total > 0
+            or host_infiniband_up offset 1h == 1
+            or host_infiniband_up offset 1d == 1
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: An InfiniBand or RoCE port that was in use is down.
+          description: >-
+            Port {{ $labels.port }} of {{ $labels.device }} on
+            {{ or $labels.node $labels.instance }} is down.
+          runbook_url: docs/runbook.md#infinibandportdown
+
+      # resets() counts the falls that scrapes saw, for ports without the counter.
+      - alert: InfinibandPortFlapping
+        expr: |
+          (round(increase(host_infiniband_link_downs_total[30m])) or resets(host_infiniband_up[30m]))
+            >= 3 # threshold: infinibandLinkDowns
+        labels:
+          severity: warning
+        annotations:
+          summary: An InfiniBand or RoCE link keeps dropping.
+          description: >-
+            Port {{ $labels.port }} of {{ $labels.device }} on
+            {{ or $labels.node $labels.instance }} went down {{ $value }} times in 30 minutes.
+          runbook_url: docs/runbook.md#infinibandportflapping
+
+  # Other agents also name metrics host_*, so these keep to targets that serve our build info.
+  - name: gpu-node-exporter.host
+    rules:
+      - alert: HostDiskFilling
+        expr: |
+          host_filesystem_avail_bytes / host_filesystem_size_bytes
+            < 0.2 # threshold: hostDiskFillingFreeRatio
+          and predict_linear(host_filesystem_avail_bytes[1h], 6 * 3600) < 0
+          and host_filesystem_readonly == 0
+          and on (job, instance) gpu_exporter_build_info
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: A filesystem will be full within six hours.
+          description: >-
+            {{ $labels.mountpoint }} on {{ or $labels.node $labels.instance }} has
+            {{ $value | humanizePercentage }} free and is filling.
+          runbook_url: docs/runbook.md#hostdiskfilling
+
+      - alert: HostDiskAlmostFull
+        expr: |
+          host_filesystem_avail_bytes / host_filesystem_size_bytes
+            < 0.05 # threshold: hostDiskFreeRatio
+          and host_filesystem_readonly == 0
+          and on (job, instance) gpu_exporter_build_info
+        for: 10m
+        labels:
+          severity: critical
+        annotations:
+          summary: A filesystem is almost full.
+          description: >-
+            {{ $labels.mountpoint }} on {{ or $labels.node $labels.instance }} has
+            {{ $value | humanizePercentage }} free.
+          runbook_url: docs/runbook.md#hostdiskalmostfull
+
+      - alert: HostInodesLow
+        expr: |
+          host_filesystem_inodes_free / host_filesystem_inodes
+            < 0.05 # threshold: hostInodesFreeRatio
+          and host_filesystem_readonly == 0
+          and on (job, instance) gpu_exporter_build_info
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: A filesystem is running out of inodes.
+          description: >-
+            {{ $labels.mountpoint }} on {{ or $labels.node $labels.instance }} has
+            {{ $value | humanizePercentage }} of its inodes free.
+          runbook_url: docs/runbook.md#hostinodeslow
+
+      - alert: HostMountUnresponsive
+        expr: |
+          host_filesystem_up == 0 and on (job, instance) gpu_exporter_build_info
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A mounted filesystem does not answer.
+          description: >-
+            {{ $labels.mountpoint }} ({{ $labels.device }}) on
+            {{ or $labels.node $labels.instance }} does not answer.
+          runbook_url: docs/runbook.md#hostmountunresponsive
+
+      - alert: HostMemoryLow
+        expr: |
+          host_memory_available_bytes / host_memory_total_bytes
+            < 0.05 # threshold: hostMemoryAvailableRatio
+          and on (job, instance) gpu_exporter_build_info
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: A node is running out of memory.
+          description: >-
+            {{ or $labels.node $labels.instance }} has {{ $value | humanizePercentage }} of its
+            memory available.
+          runbook_url: docs/runbook.md#hostmemorylow
+
+  - name: gpu-node-exporter.waste
+    rules:
+      - alert: AllocatedGpuIdle
+        expr: |
+          workload:gpu_allocated_idle:gpus
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: A pod or job holds a GPU and does not use it.
+          description: >-
+            {{ if $labels.pod }}Pod {{ $labels.namespace }}/{{ $labels.pod }}
+            {{- else }}Slurm job {{ $labels.slurm_job }} of {{ $labels.user }}{{ end }} has left
+            {{ with $labels.gpu_instance }}MIG instance {{ . }} of {{ end }}GPU {{ $labels.gpu }} on
+            {{ or $labels.node $labels.instance }} idle for over an hour.
+          runbook_url: docs/runbook.md#allocatedgpuidle
