@@ -1,0 +1,70 @@
+"""Filesystem bytes and inodes."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from gpu_node_exporter.collector import Collector, Incomplete, Scrape
+from gpu_node_exporter.host.mounts import HostMounts, Mount
+from gpu_node_exporter.host.probes import Prober
+from gpu_node_exporter.metrics import MetricSpec, Sample, clean_label
+
+if TYPE_CHECKING:
+    from gpu_node_exporter.config import Settings
+
+
+def _spec(name: str, help: str) -> MetricSpec:
+    return MetricSpec(f"host_filesystem_{name}", help, ("mountpoint", "device", "fstype"))
+
+
+UP = _spec("up", "1 if the mount answered. A dead mount has 0, and no other series.")
+SIZE = _spec("size_bytes", "Size of the filesystem.")
+USED = _spec("used_bytes", "Space in use.")
+AVAILABLE = _spec("avail_bytes", "Space that users other than root can still take.")
+INODES = _spec("inodes", "Inodes in all. Absent where the filesystem has no fixed number.")
+INODES_FREE = _spec("inodes_free", "Inodes not in use.")
+READONLY = _spec("readonly", "1 if the host has the filesystem mounted read-only.")
+
+# Nothing is wrong with the mount: this user may not look, it has just gone, or it is one file.
+_NOT_OURS = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ENOTDIR, errno.ENOSYS)
+
+
+def _samples(mount: Mount, figures: os.statvfs_result) -> Iterator[Sample]:
+    up = UP.sample(1, mount.point, mount.device, mount.fstype)
+    labels = up.labels
+    yield up
+    yield Sample(READONLY, labels, int(mount.readonly))
+    yield Sample(SIZE, labels, figures.f_blocks * figures.f_frsize)
+    yield Sample(USED, labels, (figures.f_blocks - figures.f_bfree) * figures.f_frsize)
+    yield Sample(AVAILABLE, labels, figures.f_bavail * figures.f_frsize)
+    if figures.f_files > 0:
+        yield Sample(INODES, labels, figures.f_files)
+        yield Sample(INODES_FREE, labels, figures.f_ffree)
+
+
+class Filesystems(Collector):
+    def __init__(self, settings: Settings) -> None:
+        self._mounts = HostMounts(settings)
+        self._prober = Prober()
+
+    def collect(self, scrape: Scrape) -> Iterator[Sample]:
+        dead = []
+        for mount, answer in self._prober.ask(self._mounts.read(), scrape).items():
+            if isinstance(answer, os.statvfs_result):
+                # No blocks: a pseudo filesystem, or another user's FUSE mount.
+                if answer.f_blocks:
+                    yield from _samples(mount, answer)
+            elif answer is None or answer.errno not in _NOT_OURS:
+                yield UP.sample(0, mount.point, mount.device, mount.fstype)
+                cause = answer.strerror if answer else "no answer"
+                dead.append(f"{clean_label(mount.point)}: {cause}")
+        if dead:
+            more = f"; and {len(dead) - 5} more mounts" if len(dead) > 5 else ""
+            raise Incomplete("; ".join(dead[:5]) + more)
+
+
+def create(settings: Settings) -> Collector:
+    return Filesystems(settings)

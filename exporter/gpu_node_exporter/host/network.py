@@ -1,0 +1,53 @@
+"""Network traffic, errors and drops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from gpu_node_exporter.collector import Collector, Scrape
+from gpu_node_exporter.host.counters import SteadyCounters
+from gpu_node_exporter.host.filters import name_filter
+from gpu_node_exporter.host.kernel import OWN_PROCFS, read_text
+from gpu_node_exporter.metrics import MetricSpec, Sample
+
+if TYPE_CHECKING:
+    from gpu_node_exporter.config import Settings
+
+#: By column of net/dev.
+COLUMNS = {
+    first + offset: MetricSpec(
+        f"host_network_{direction}_{name}_total", help.format(verb), ("device",)
+    )
+    for first, direction, verb in ((0, "receive", "received"), (8, "transmit", "sent"))
+    for offset, name, help in (
+        (0, "bytes", "Bytes {}. RDMA traffic isn't included."),
+        (1, "packets", "Packets {}."),
+        (2, "errors", "Packets that an error kept from being {}."),
+        (3, "drops", "Packets that were dropped while being {}."),
+    )
+}
+
+
+class Network(Collector):
+    def __init__(self, settings: Settings) -> None:
+        self._procfs = settings.procfs
+        self._wanted = name_filter(settings.network_exclude, settings.network_include)
+        self._counters = SteadyCounters(resettable=True)
+
+    def collect(self, scrape: Scrape) -> list[Sample]:
+        return self._counters.smooth(self._read())
+
+    def _read(self) -> Iterator[Sample]:
+        # net/dev, which psutil reads, shows the reader's own namespace even in the host's /proc.
+        process = "self" if self._procfs == OWN_PROCFS else "1"
+        for line in read_text(f"{self._procfs}/{process}/net/dev").split("\n")[2:]:
+            name, _, figures = line.lstrip(" ").rpartition(":")
+            if name and self._wanted(name):
+                columns = figures.split()
+                for column, spec in COLUMNS.items():
+                    yield spec.sample(int(columns[column]), name)
+
+
+def create(settings: Settings) -> Collector:
+    return Network(settings)

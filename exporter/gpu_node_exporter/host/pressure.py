@@ -1,0 +1,48 @@
+"""Pressure stall information: how long tasks waited for CPU, memory or I/O."""
+
+from __future__ import annotations
+
+import errno
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpu_node_exporter.collector import Collector, Scrape
+from gpu_node_exporter.host.kernel import read_text
+from gpu_node_exporter.metrics import MetricSpec, Sample
+
+if TYPE_CHECKING:
+    from gpu_node_exporter.config import Settings
+
+STALLED = MetricSpec(
+    "host_pressure_stalled_seconds_total",
+    "Time in which some task, or every task that wasn't idle (`full`), waited for the resource.",
+    ("resource", "kind"),
+)
+
+_LINE = re.compile(r"^(some|full) .*total=(\d+)", re.MULTILINE)
+
+
+class Pressure(Collector):
+    def __init__(self, procfs: Path) -> None:
+        self._procfs = procfs
+
+    def collect(self, scrape: Scrape) -> Iterator[Sample]:
+        for resource in ("cpu", "memory", "io"):
+            for kind, microseconds in _LINE.findall(self._read(resource)):
+                # For a whole host the kernel leaves this one undefined, and prints zero.
+                if (resource, kind) != ("cpu", "full"):
+                    yield STALLED.sample(int(microseconds) / 1e6, resource, kind)
+
+    def _read(self, resource: str) -> str:
+        try:
+            return read_text(f"{self._procfs}/pressure/{resource}")
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.EOPNOTSUPP):  # Not built in, or not turned on.
+                return ""
+            raise
+
+
+def create(settings: Settings) -> Collector:
+    return Pressure(settings.procfs)
