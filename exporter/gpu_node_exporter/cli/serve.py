@@ -1,0 +1,65 @@
+"""`serve`: the exporter itself."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import signal
+
+from gpu_node_exporter.cli.options import Origin, add_options, load_settings
+from gpu_node_exporter.config import Settings
+from gpu_node_exporter.logs import configure_logging, printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--print-config",
+        action="store_true",
+        help="check the settings, print each with where it came from, and exit",
+    )
+    add_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings, origins = load_settings(arguments)
+    configure_logging(settings)
+    if arguments.print_config:
+        _print_config(settings, origins)
+    else:
+        _serve(settings)
+    return 0
+
+
+def _print_config(settings: Settings, origins: list[Origin]) -> None:
+    if settings.web_config_file:
+        from gpu_node_exporter.web.config_file import ConfigFile
+
+        ConfigFile(settings.web_config_file)
+    rows = [Origin("SETTING", "VALUE", "SOURCE"), *origins]
+    flag_width = max(len(row.flag) for row in rows)
+    source_width = max(len(row.source) for row in rows)
+    for flag, value, source in rows:
+        print(f"{flag:<{flag_width}}  {source:<{source_width}}  {printable(value)}".rstrip())
+
+
+def _exit(*_: object) -> None:
+    raise SystemExit(0)
+
+
+def _serve(settings: Settings) -> None:
+    # Until the server takes the signal over. As a container's PID 1 we would otherwise ignore it.
+    signal.signal(signal.SIGTERM, _exit)
+
+    from gpu_node_exporter.agent import Agent
+    from gpu_node_exporter.web.access import Access
+    from gpu_node_exporter.web.app import create_app
+    from gpu_node_exporter.web.listener import listen
+    from gpu_node_exporter.web.server import serve
+
+    access = Access(settings.web_config_file)
+    with listen(settings.listen_address) as listener, Agent(settings) as agent:
+        app = create_app(agent, access)
+        # What exists by now stays for good, so the collector needn't go through it again.
+        gc.collect()
+        gc.freeze()
+        serve(app, listener, access, settings)

@@ -1,0 +1,90 @@
+"""Samples as Prometheus text or OpenMetrics.
+
+prometheus-client writes every line. Nearly all of its time goes on names and labels, which
+seldom change, so a family's lines are kept and only their values are written again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from prometheus_client import exposition as text_format
+from prometheus_client.metrics_core import Metric
+from prometheus_client.openmetrics import exposition as openmetrics_format
+from prometheus_client.utils import floatToGoString
+
+from gpu_node_exporter.metrics import MetricSpec, Sample
+from gpu_node_exporter.web.negotiation import OPENMETRICS
+
+_END = "# EOF\n"
+
+
+class _Families(NamedTuple):
+    """What prometheus-client's encoders take in place of a registry."""
+
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+def render(families: Iterable[Sequence[Sample]], content_type: str) -> str:
+    """Encode from scratch."""
+    metrics = []
+    for samples in families:
+        spec = samples[0].spec
+        name = spec.name.removesuffix("_total") if spec.kind == "counter" else spec.name
+        metrics.append(metric := Metric(name, spec.help, spec.kind))
+        for sample in samples:
+            metric.add_sample(spec.name + sample.suffix, dict(sample.labels), sample.value)
+    encoder = openmetrics_format if content_type == OPENMETRICS else text_format
+    encoded: bytes = encoder.generate_latest(_Families(metrics))
+    return encoded.decode()
+
+
+class _Family:
+    """A family's lines, for as long as it has the same series."""
+
+    def __init__(self, samples: Sequence[Sample], content_type: str) -> None:
+        self.spec: MetricSpec = samples[0].spec
+        _, self.labels, self._values, self.suffixes = zip(*samples, strict=True)
+        lines = render([samples], content_type).split("\n")[:-1]
+        if content_type == OPENMETRICS:
+            lines.pop()
+        self._header = "".join(f"{line}\n" for line in lines[: -len(samples)])
+        self._lines = [f"{line}\n" for line in lines[-len(samples) :]]
+
+    def text(self, values: tuple[float, ...]) -> str:
+        lines = self._lines
+        if values != self._values:
+            for index, (value, old) in enumerate(zip(values, self._values, strict=True)):
+                if value != old:
+                    number = floatToGoString(value)  # type: ignore[no-untyped-call]
+                    lines[index] = f"{lines[index].rpartition(' ')[0]} {number}\n"
+            self._values = values
+        return self._header + "".join(lines)
+
+
+class Encoder:
+    """Gives what `render` gives, in a fraction of the time. For one thread at a time."""
+
+    def __init__(self, content_type: str) -> None:
+        self._content_type = content_type
+        self._families: dict[str, _Family] = {}
+
+    def encode(self, families: Mapping[str, Sequence[Sample]]) -> bytes:
+        parts = []
+        for name, samples in families.items():
+            specs, labels, values, suffixes = zip(*samples, strict=True)
+            known = self._families.get(name)
+            if not known or (known.spec, known.labels, known.suffixes) != (
+                specs[0],
+                labels,
+                suffixes,
+            ):
+                known = self._families[name] = _Family(samples, self._content_type)
+            parts.append(known.text(values))
+        if self._content_type == OPENMETRICS:
+            parts.append(_END)
+        return "".join(parts).encode()

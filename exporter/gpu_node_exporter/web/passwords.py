@@ -1,0 +1,87 @@
+"""Basic authentication that wrong passwords can't starve.
+
+bcrypt is slow on purpose, so it runs only until a user's password has been seen once: after that
+a keyed digest tells right from wrong. Until then checks run one at a time, off the event loop,
+and client addresses take turns.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+import hmac
+import os
+import time
+from collections import Counter, deque
+from collections.abc import Mapping
+
+import bcrypt
+
+from gpu_node_exporter.web.threads import in_thread
+
+#: Every refusal takes at least this long, so that its speed doesn't give away who is a user.
+REFUSAL_SECONDS = 0.5
+MOST_WAITING, MOST_WAITING_PER_ADDRESS = 1024, 256
+
+# bcrypt looks no further, and newer releases raise an error where older ones cut.
+_LONGEST_PASSWORD = 72
+
+
+def _credentials(header: bytes) -> tuple[bytes, bytes] | None:
+    scheme, _, token = header.partition(b" ")
+    try:
+        name, colon, password = base64.b64decode(token.strip(), validate=True).partition(b":")
+    except ValueError:
+        return None
+    # To bcrypt, `a` and `a\0a` are the same password; to the digest they aren't.
+    if scheme.lower() != b"basic" or not colon or b"\0" in password:
+        return None
+    return name, password[:_LONGEST_PASSWORD]
+
+
+class Passwords:
+    def __init__(self) -> None:
+        self._key = os.urandom(32)
+        self._right: dict[bytes, bytes] = {}
+        self._wrong: deque[bytes] = deque(maxlen=64)
+        self._waiting: Counter[str] = Counter()
+        self._queues: dict[str, asyncio.Lock] = {}
+        self._bcrypt = asyncio.Lock()
+
+    async def check(self, users: Mapping[bytes, bytes], header: bytes, address: str) -> bool | None:
+        """Whether the Authorization header is right, or None if too many checks are waiting."""
+        if not (credentials := _credentials(header)):
+            return False
+        started = time.monotonic()
+        name, password = credentials
+        verdict = await self._verify(users[name], password, address) if name in users else False
+        if not verdict:
+            await asyncio.sleep(started + REFUSAL_SECONDS - time.monotonic())
+        return verdict
+
+    async def _verify(self, hashed: bytes, password: bytes, address: str) -> bool | None:
+        digest = hmac.digest(self._key, hashed + password, "sha256")
+        if (known := self._recall(hashed, digest)) is not None:
+            return known
+        waiting = self._waiting
+        if waiting[address] >= MOST_WAITING_PER_ADDRESS or waiting.total() >= MOST_WAITING:
+            return None
+        waiting[address] += 1
+        try:
+            # Both locks are first come, first served, and an address has one place at the second.
+            async with self._queues.setdefault(address, asyncio.Lock()), self._bcrypt:
+                if self._recall(hashed, digest) is None:
+                    if await in_thread(lambda: bcrypt.checkpw(password, hashed)):
+                        self._right[hashed] = digest
+                    else:
+                        self._wrong.append(digest)
+                return bool(self._recall(hashed, digest))
+        finally:
+            waiting[address] -= 1
+            if not waiting[address]:
+                del waiting[address], self._queues[address]
+
+    def _recall(self, hashed: bytes, digest: bytes) -> bool | None:
+        if hashed in self._right:
+            return hmac.compare_digest(self._right[hashed], digest)
+        return False if digest in self._wrong else None
