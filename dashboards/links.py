@@ -1,0 +1,21 @@
+"""Drill-down links. Each keeps the data source, the jobs and the time range."""
+
+from typing import NamedTuple
+
+UID_PREFIX = "gpu-node-exporter-"
+
+
+class Link(NamedTuple):
+    title: str
+    url: str
+
+
+def _link(title: str, board: str, **variables: str) -> Link:
+    chosen = "".join(f"&var-{name}=${{{value}:percentencode}}" for name, value in variables.items())
+    kept = "${datasource:queryparam}&${job:queryparam}&${__url_time_range}"
+    return Link(title, f"/d/{UID_PREFIX}{board}?{kept}{chosen}")
+
+
+ROW_NODE = _link("Open this node", "node", instance="__data.fields.Node")
+ROW_GPU = _link("Open this GPU", "gpu", instance="__data.fields.Node", gpu="__data.fields.GPU")
+SERIES_GPU = _link("Open this GPU", "gpu", instance="instance", gpu="__field.labels.gpu")

@@ -1,0 +1,172 @@
+"""The Workloads dashboard: who holds the GPUs, and what they do with them."""
+
+from dashboards import board, style
+from dashboards.panels import Column, Graph, Stat, Table
+
+_WORKLOAD = "instance gpu gpu_instance namespace pod slurm_job user"
+_HELD = "account:gpu_held:gpus"
+_BUSY = "account:gpu_busy:gpus"
+_IDLE = "account:gpu_allocated_idle:gpus"
+_POWER = "account:gpu_energy_joules:rate5m"
+_OUTSIDE = "workload:gpu_unscheduled_memory_used_bytes:sum"
+
+
+def _per(labels: str, series: str) -> str:
+    """`series` summed by `labels`, without the workloads that lack the first of them."""
+    total = f"sum by ({', '.join(labels.split())}) ({series})"
+    return f"({total} unless on ({labels.split()[0]}) vector(1))"
+
+
+def _bill(title: str, whose: str, labels: str) -> Table:
+    def hours(series: str) -> str:
+        steps = f"sum_over_time({_per(labels, series)}[$__range:$__interval])"
+        return f"{steps} * $__interval_ms / 3600000"
+
+    return Table(
+        title,
+        f"GPU-hours of {whose} in the time range. Those who share a GPU hold equal parts, and a "
+        "MIG instance counts for its share of memory. Energy is an estimate.",
+        labels,
+        (
+            Column("Held", hours(_HELD), style.AMOUNT),
+            Column("Busy", hours(_BUSY), style.AMOUNT),
+            Column("Energy", hours(_POWER), style.WATT_HOURS),
+        ),
+        sort="-Held",
+        min_step="1m",
+        width=8,
+        height=10,
+    )
+
+
+def _held_by(label: str, whose: str) -> Graph:
+    return Graph(
+        f"GPUs held by {label}",
+        f"What the ten largest {whose} hold at each moment.",
+        style.AMOUNT,
+        {f"{{{{{label}}}}}": f"topk(10, {_per(label, _HELD)})"},
+        stacked=True,
+        empty="None",
+    )
+
+
+_NOW = (
+    Stat(
+        "GPUs held",
+        "GPUs that are allocated to a pod or have a process on them, in whole cards.",
+        style.AMOUNT,
+        f"sum({_HELD})",
+        width=4,
+        empty="0",
+    ),
+    Stat(
+        "GPUs busy",
+        "The work that all workloads did in the last 5 minutes, in fully busy cards.",
+        style.AMOUNT,
+        f"sum({_BUSY})",
+        width=4,
+    ),
+    Stat(
+        "Allocated but idle",
+        "GPUs that a pod or Slurm job holds and hasn't used in the last 5 minutes.",
+        style.Style("short", "green", ((0.01, "orange"),), decimals=1),
+        f"sum({_IDLE})",
+        width=4,
+        empty="0",
+    ),
+    Stat(
+        "Outside the scheduler",
+        "Workloads on a GPU that neither Kubernetes nor Slurm gave to them.",
+        style.CONCERNS,
+        f"count({_OUTSIDE})",
+        width=4,
+        empty="0",
+    ),
+    Stat(
+        "Nodes without attribution",
+        "Nodes where processes or allocations can't be read. They are missing from this page.",
+        style.CONCERNS,
+        """sum(1 - min by (job, instance) (
+             gpu_exporter_collector_success{collector=~"workloads|allocations"}
+           ))""",
+        width=4,
+    ),
+    Stat(
+        "Workloads left out",
+        "Workloads beyond the exporters' cap on series. They are missing from this page.",
+        style.CONCERNS,
+        "sum(gpu_workloads_omitted)",
+        width=4,
+    ),
+    Graph(
+        "Held, busy and idle",
+        "The gap between held and busy is what could be won back.",
+        style.AMOUNT,
+        {
+            "GPUs up": "sum(job:gpu_up:sum)",
+            "held": f"sum({_HELD})",
+            "busy": f"sum({_BUSY})",
+            "allocated but idle": f"sum({_IDLE})",
+        },
+    ),
+    _held_by("namespace", "namespaces"),
+    _held_by("user", "users"),
+)
+
+_WASTE = (
+    Table(
+        "Idle allocations",
+        "Up to 200 pods and Slurm jobs that hold a GPU and haven't used it in the last 5 minutes.",
+        _WORKLOAD,
+        (Column("GPUs", "topk(200, workload:gpu_allocated_idle:gpus)", style.AMOUNT),),
+        sort="Node",
+    ),
+    Table(
+        "Use outside the scheduler",
+        "Up to 200 users' own processes, and pods on a GPU that the kubelet didn't give them.",
+        _WORKLOAD.replace(" slurm_job", ""),
+        (Column("Memory", f"topk(200, {_OUTSIDE})", style.BYTES),),
+        sort="-Memory",
+    ),
+)
+
+_PER_POD = "sum by (namespace, pod, slurm_job, user)"
+_RUNNING = Table(
+    "Running now",
+    "Each pod, Slurm job or user over all nodes. A row without names couldn't be identified.",
+    "namespace pod slurm_job user",
+    (
+        Column("GPUs held", f"{_PER_POD} (workload:gpu_held:gpus)", style.AMOUNT),
+        Column(
+            "Utilization",
+            """avg by (namespace, pod, slurm_job, user) (
+                 workload:gpu_busy:ratio_rate5m
+                 and on (namespace, pod, slurm_job, user) gpu_workload_memory_used_bytes
+               )""",
+            style.RATIO,
+        ),
+        Column("Memory", f"{_PER_POD} (gpu_workload_memory_used_bytes)", style.BYTES),
+    ),
+    sort="-GPUs held",
+    width=24,
+    height=12,
+)
+
+BOARD = board.Board(
+    "workloads",
+    "Workloads",
+    "GPU-hours and energy by namespace, Slurm job and user; idle allocations; unscheduled use.",
+    'job=~"$job"',
+    (board.JOB, board.RECORDED),
+    {
+        "Now": _NOW,
+        "Waste": _WASTE,
+        "GPU-hours and energy": (
+            _bill("By namespace", "each namespace", "namespace"),
+            _bill("By Slurm job", "each Slurm job", "slurm_job user"),
+            _bill("By user", "each user's Slurm jobs and own processes", "user"),
+        ),
+        "Workloads": (_RUNNING,),
+    },
+    since="now-24h",
+)
