@@ -13,12 +13,14 @@ groups:
         expr: sum by (job) (rate(gpu_busy_seconds_total[5m]))
       - record: job:gpu_observed_seconds:rate5m
         expr: sum by (job) (rate(gpu_observed_seconds_total[5m]))
-      - record: job:gpu_idle:count
+      - record: instance:gpu_idle:count
         expr: |
-          sum by (job) (
+          sum by (job, instance, node) (
             rate(gpu_busy_seconds_total[5m]) / (rate(gpu_observed_seconds_total[5m]) > 0)
               < bool 0.01 # threshold: gpuIdleRatio
           )
+      - record: job:gpu_idle:count
+        expr: sum by (job) (instance:gpu_idle:count)
       - record: job:gpu_sm_active_ratio:avg
         expr: avg by (job) (gpu_sm_active_ratio)
       - record: job:gpu_tensor_active_ratio:avg
