@@ -1,5 +1,65 @@
-"""GPU and host figures for NVIDIA nodes. Importing this package starts nothing."""
+"""GPU and host figures for NVIDIA nodes. Importing this package starts nothing.
+
+Each name is imported when it is first used, because the NVML worker imports this package too.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
 
 from gpu_node_exporter.version import __version__
 
-__all__ = ["__version__"]
+if TYPE_CHECKING:
+    from gpu_node_exporter.errors import UserError
+    from gpu_node_exporter.metrics import Snapshot
+    from gpu_node_exporter.recording.read import read_summary, summarize
+    from gpu_node_exporter.recording.recorder import Recorder
+    from gpu_node_exporter.recording.summary import Summary
+    from gpu_node_exporter.training.cuda import own_gpu
+    from gpu_node_exporter.training.distributed import gather
+    from gpu_node_exporter.training.live import Sampler, snapshot
+    from gpu_node_exporter.training.steps import StepTimes
+    from gpu_node_exporter.training.timer import StepTimer
+
+__all__ = [
+    "Recorder",
+    "Sampler",
+    "Snapshot",
+    "StepTimer",
+    "StepTimes",
+    "Summary",
+    "UserError",
+    "__version__",
+    "gather",
+    "own_gpu",
+    "read_summary",
+    "snapshot",
+    "summarize",
+]
+
+_MODULES = {
+    "Recorder": "recording.recorder",
+    "Sampler": "training.live",
+    "Snapshot": "metrics",
+    "StepTimer": "training.timer",
+    "StepTimes": "training.steps",
+    "Summary": "recording.summary",
+    "UserError": "errors",
+    "gather": "training.distributed",
+    "own_gpu": "training.cuda",
+    "read_summary": "recording.read",
+    "snapshot": "training.live",
+    "summarize": "recording.read",
+}
+
+if not TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        globals()[name] = value
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

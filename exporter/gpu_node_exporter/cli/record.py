@@ -1,0 +1,150 @@
+"""`record`: samples to a folder, until a command ends, a duration passes or a signal comes."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import logging
+import math
+import os
+import shutil
+import signal
+import sys
+import time
+
+from gpu_node_exporter.cli.options import add_options, parse_value
+from gpu_node_exporter.config import parse_duration
+from gpu_node_exporter.errors import UserError
+from gpu_node_exporter.logs import configure_logging
+from gpu_node_exporter.recording import command as commands
+from gpu_node_exporter.recording.command import Command
+from gpu_node_exporter.recording.progress import StatusLine
+from gpu_node_exporter.recording.recorder import Recorder
+from gpu_node_exporter.recording.summary import show_duration
+from gpu_node_exporter.training.live import settings_from
+from gpu_node_exporter.views import GIB, simulated
+
+log = logging.getLogger(__name__)
+
+_REDRAW_SECONDS = 0.5
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --out DIR [options] [-- COMMAND...]"
+    parser.add_argument("--out", required=True, metavar="DIR", help="the folder to record to")
+    parser.add_argument("--interval", default="1s", help="time between samples (default: 1s)")
+    parser.add_argument("--duration", help="stop recording after this long; a command runs on")
+    parser.add_argument("--tensorboard", action="store_true", help="also write TensorBoard events")
+    parser.add_argument("--no-progress", action="store_true", help="show no status line")
+    add_options(parser, ("gpus", "demo", "scrape_timeout"))
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="record while this runs")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = settings_from(arguments)
+    configure_logging(settings)
+    interval = parse_value("--interval", arguments.interval, parse_duration)
+    duration = math.inf
+    if arguments.duration is not None:
+        duration = parse_value("--duration", arguments.duration, parse_duration)
+    words = _command_words(arguments.command)
+    if not arguments.out:
+        raise UserError("--out needs a folder")
+    # Before the folder is made, or a typing error would block the second try.
+    if words and not shutil.which(words[0]):
+        found = os.sep in words[0] and os.path.exists(words[0])
+        return _cannot_run(
+            words[0], "not executable" if found else "not found", 126 if found else 127
+        )
+
+    commands.block_signals()
+    recorder = Recorder(
+        arguments.out, interval, tensorboard=arguments.tensorboard, settings=settings
+    )
+    with recorder:
+        try:
+            command = Command(words) if words else None
+        except OSError as error:
+            return _cannot_run(words[0], str(error.strerror), commands.failure_status(error))
+        _Run(recorder, duration, command, progress=not arguments.no_progress).wait()
+    if command is None:
+        print(recorder.summary())
+        return 0
+    # Standard output is the command's, and a failure to print must not hide its status.
+    with contextlib.suppress(OSError):
+        print(recorder.summary(), file=sys.stderr, flush=True)
+    return command.poll() or 0
+
+
+def _command_words(given: list[str]) -> list[str]:
+    if given and given[0] != "--":
+        raise UserError(f"unexpected {given[0]!r}: a command goes after --")
+    if given == ["--"]:
+        raise UserError("there is no command after --")
+    return given[1:]
+
+
+def _cannot_run(program: str, cause: str, status: int) -> int:
+    log.error("Can't run %r: %s", program, cause)
+    return status
+
+
+class _Run:
+    def __init__(
+        self, recorder: Recorder, duration: float, command: Command | None, *, progress: bool
+    ) -> None:
+        self._recorder, self._duration, self._command = recorder, duration, command
+        self._progress = progress
+        self._line = StatusLine(2)
+        self._started = time.monotonic()
+
+    def wait(self) -> None:
+        try:
+            ended = self._record()
+        finally:
+            self._line.clear()
+        self._recorder.stop()
+        while not ended and self._command is not None:
+            ended = self._next_event(3600)
+
+    def _record(self) -> bool:
+        """False if it was the duration that ended."""
+        while (elapsed := time.monotonic() - self._started) < self._duration:
+            if self._progress:
+                self._line.show(self._status(elapsed))
+            if self._next_event(min(_REDRAW_SECONDS, self._duration - elapsed)):
+                return True
+        return False
+
+    def _next_event(self, timeout: float) -> bool:
+        """Handle a signal, if one comes. True once the run is over."""
+        received = commands.next_signal(timeout)
+        if received and self._command:
+            self._command.pass_on(received)
+        if received and received.si_signo == signal.SIGTSTP:
+            self._suspend()
+        if self._command:
+            return self._command.poll() is not None
+        return received is not None and received.si_signo in commands.ENDING
+
+    def _suspend(self) -> None:
+        self._line.clear()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        if self._command:
+            self._command.send(signal.SIGCONT)
+
+    def _status(self, elapsed: float) -> str:
+        clock = show_duration(elapsed)
+        if math.isfinite(self._duration):
+            clock += f" of {show_duration(self._duration)}"
+        parts = [f"Recording {clock}", f"{self._recorder.samples} samples"]
+        if (latest := self._recorder.latest) and (gpus := latest.gpus):
+            kind = "simulated GPUs" if simulated(latest) else "GPUs"
+            parts.append(f"{sum(gpu.up for gpu in gpus)}/{len(gpus)} {kind}")
+            if busy := [g.utilization_ratio for g in gpus if g.utilization_ratio is not None]:
+                parts.append(f"{sum(busy) / len(busy):.0%} busy")
+            if used := [g.memory_used_bytes for g in gpus if g.memory_used_bytes is not None]:
+                parts.append(f"{sum(used) / GIB:.1f} GiB")
+            if watts := [g.power_watts for g in gpus if g.power_watts is not None]:
+                parts.append(f"{sum(watts):.0f} W")
+        return f" {' | '.join(parts)} "

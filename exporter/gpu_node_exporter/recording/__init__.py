@@ -1,0 +1,1 @@
+"""Recording figures to a folder, and summarizing recordings and nvidia-smi logs."""

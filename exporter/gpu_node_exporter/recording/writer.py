@@ -1,0 +1,171 @@
+"""Writes a recording's files, and carries on when the disk is full."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import errno
+import io
+import json
+import logging
+import os
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from gpu_node_exporter.errors import UserError
+from gpu_node_exporter.logs import printable
+from gpu_node_exporter.metrics import Snapshot
+from gpu_node_exporter.recording import folder, tensorboard
+from gpu_node_exporter.recording.figures import GPU_FIGURES, HOST_FIGURES, Figure
+from gpu_node_exporter.recording.tally import iso_time
+from gpu_node_exporter.training.files import write_all
+from gpu_node_exporter.version import __version__
+from gpu_node_exporter.views import Gpu
+
+log = logging.getLogger(__name__)
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def safe_text(text: str) -> str:
+    """`text` as a cell that stays on its line, and that no spreadsheet takes for a formula."""
+    # Where the list separator is a semicolon, a spreadsheet starts a new cell after one.
+    text = printable(text).strip().replace(";", "\\x3b")
+    return f"'{text}" if text.startswith(("=", "+", "-", "@", "'")) else text
+
+
+def cells(view: object, figures: Iterable[Figure]) -> dict[str, str]:
+    """A GPU's or the host's figures as they are written. One that is missing is empty."""
+    values = {figure.name: getattr(view, figure.name) for figure in figures}
+    return {n: "" if v is None else f"{v:.6f}".rstrip("0").rstrip(".") for n, v in values.items()}
+
+
+def _labels(gpu: Gpu) -> tuple[object, ...]:
+    return gpu.index, safe_text(gpu.uuid), safe_text(gpu.name), int(gpu.up)
+
+
+def _csv(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(rows)
+    return text.getvalue().encode()
+
+
+class _File:
+    """A file that only ever holds whole records. It is never one that existed before."""
+
+    def __init__(self, path: Path, first: bytes) -> None:
+        self.path = path
+        self._first = first
+        self._descriptor: int | None = None
+        self._size = 0
+
+    def append(self, data: bytes = b"") -> None:
+        if self._descriptor is None:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND
+            self._descriptor = os.open(self.path, flags, 0o666)
+        data = data if self._size else self._first + data
+        try:
+            write_all(self._descriptor, data)
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._descriptor, self._size)
+            raise
+        self._size += len(data)
+
+    def close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+
+
+class Writer:
+    """Each sample is with the kernel when `write` returns, so killing the process loses none."""
+
+    def __init__(
+        self, directory: Path, *, started: float, interval: float, simulated: bool, events: bool
+    ) -> None:
+        self._directory, self._simulated = directory, int(simulated)
+        #: How many samples are missing from a file, and the last cause.
+        self.lost, self.cause = 0, ""
+        self._step = 0
+        about = {
+            "version": folder.VERSION,
+            "program": f"gpu-node-exporter {__version__}",
+            "hostname": platform.node(),
+            "interval_seconds": interval,
+            "simulated": simulated,
+        }
+        self._about = _File(directory / folder.ABOUT, f"{json.dumps(about, indent=2)}\n".encode())
+        self._gpus = self._table(folder.GPUS, ("gpu", "uuid", "name", "up"), GPU_FIGURES)
+        self._host = self._table(folder.HOST, (), HOST_FIGURES)
+        name = f"events.out.tfevents.{started:.0f}.{platform.node()}.{os.getpid()}.gpus"
+        path = directory / folder.TENSORBOARD / name
+        self._events = _File(path, tensorboard.first_record(started)) if events else None
+        self._files = [f for f in (self._about, self._gpus, self._host, self._events) if f]
+
+    def create(self) -> None:
+        """Raises UserError for a folder that won't do. A full disk may yet get room."""
+        try:
+            if any(os.path.lexists(self._directory / name) for name in folder.FILES):
+                raise FileExistsError
+            for file in self._files:
+                file.append()
+        except OSError as error:
+            if error.errno in _FULL:
+                return
+            self.close()
+            taken = next((n for n in folder.FILES if os.path.lexists(self._directory / n)), None)
+            if isinstance(error, FileExistsError) and taken:
+                cause = f"it holds {taken} already, and a recording never overwrites"
+            else:
+                cause = (
+                    "not a folder" if isinstance(error, FileExistsError) else str(error.strerror)
+                )
+            raise UserError(f"can't record to {self._directory}: {cause}") from None
+
+    def write(self, milliseconds: int, snapshot: Snapshot) -> None:
+        stamp = iso_time(milliseconds)
+        gpus = (
+            (stamp, *_labels(gpu), *cells(gpu, GPU_FIGURES).values(), self._simulated)
+            for gpu in snapshot.gpus
+        )
+        host = (stamp, *cells(snapshot.host, HOST_FIGURES).values(), self._simulated)
+        data = {self._about: b"", self._gpus: _csv(gpus), self._host: _csv([host])}
+        if self._events:
+            scalars = self._scalars(snapshot.as_dict())
+            data[self._events] = tensorboard.scalars_record(
+                milliseconds / 1000, self._step, scalars
+            )
+        self._step += 1
+        try:
+            for file, record in data.items():
+                file.append(record)
+        except OSError as error:
+            self._failed(error)
+
+    def close(self) -> None:
+        for file in self._files:
+            file.close()
+
+    def _table(self, name: str, labels: Sequence[str], figures: Iterable[Figure]) -> _File:
+        # `simulated` is on every row so that it travels with a copy of the file. As the last
+        # column, one digit long, it also shows whether a row is whole.
+        header = ("timestamp", *labels, *(figure.name for figure in figures), "simulated")
+        return _File(self._directory / name, _csv([header]))
+
+    def _scalars(self, flat: Mapping[str, float]) -> dict[str, float]:
+        prefix = "simulated-" if self._simulated else ""
+        return {prefix + key if key.startswith("gpu") else key: v for key, v in flat.items()}
+
+    def _failed(self, error: OSError) -> None:
+        self.lost, self.cause = self.lost + 1, str(error.strerror)
+        if self.lost == 1:
+            log.error(
+                "Can't write to %s: %s. Sampling goes on for the summary, and writing resumes "
+                "when it can.",
+                self._directory,
+                self.cause,
+            )

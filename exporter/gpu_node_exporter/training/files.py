@@ -1,0 +1,28 @@
+"""Writing a file so that a reader sees the old one or the new one, never a part."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+
+def replace_file(path: Path, data: bytes, mode: int | None = None) -> None:
+    draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        # Unbuffered, so that a fork in the middle has nothing to write a second time.
+        with open(draft, "xb", buffering=0) as file:
+            if mode is not None:
+                os.fchmod(file.fileno(), mode)
+            write_all(file.fileno(), data)
+        os.replace(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    """A disk that is filling takes a part, and gives its error only for the rest."""
+    while data:
+        data = data[os.write(descriptor, data) :]
