@@ -1,0 +1,123 @@
+"""An object that stands where pynvml keeps the loaded library, and applies a profile's faults."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from gpu_node_exporter.errors import UserError
+from gpu_node_exporter.simulator.calls import STRUCTURED
+from gpu_node_exporter.simulator.model import Gpu, Unsupported
+from gpu_node_exporter.simulator.profile import Profile, load_profile, locate
+from gpu_node_exporter.simulator.readings import NUMBERS
+from gpu_node_exporter.simulator.schema import Fault
+from gpu_node_exporter.simulator.session import Session
+
+_CHECK_SECONDS = 0.001
+
+
+def _followed(argument: Any) -> Any:
+    """What `byref` points to, or the number in a ctypes integer."""
+    if hasattr(argument, "_obj"):
+        return argument._obj
+    return argument.value if isinstance(argument, ctypes._SimpleCData) else argument
+
+
+def _write_numbers(compute: Callable[..., Any], gpu: Gpu, *arguments: Any) -> None:
+    result = compute(gpu, *(a for a in arguments if isinstance(a, int)))
+    outputs = [a for a in arguments if not isinstance(a, int)]
+    values = result if isinstance(result, tuple) else (result,)
+    for output, value in zip(outputs, values, strict=True):
+        output.value = round(value)
+
+
+def _not_supported(*_: object) -> None:
+    raise Unsupported
+
+
+def _uninterruptible_pause() -> None:
+    """Python's signal handlers don't run during a real driver call, so they mustn't here."""
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    time.sleep(0.05)
+
+
+class Library:
+    def __init__(self, name: str) -> None:
+        self._path = str(locate(name))
+        self._current = load_profile(self._path)
+        self._checked_at = time.monotonic()
+        self._complaint = ""
+        self._missing = self._current.node.missing_symbols
+        self._session = Session(self._profile)
+        self._driver_lock = threading.Lock()
+
+    def __getattr__(self, symbol: str) -> Callable[..., int]:
+        if not symbol.startswith("nvml") or any(re.search(p, symbol) for p in self._missing):
+            raise AttributeError(symbol)
+        short = symbol.removeprefix("nvmlDevice")
+        implementation = (
+            partial(_write_numbers, NUMBERS[short])
+            if short in NUMBERS
+            else STRUCTURED.get(short) or getattr(self._session, symbol, _not_supported)
+        )
+        function = partial(self._call, symbol, implementation)
+        setattr(self, symbol, function)
+        return function
+
+    def _profile(self) -> Profile:
+        """The file as it is now, or as it last was while it is broken."""
+        if time.monotonic() - self._checked_at > _CHECK_SECONDS:
+            try:
+                self._current = load_profile(self._path)
+            except UserError as error:
+                if str(error) != self._complaint:
+                    print(f"Keeping the last good profile: {error}", file=sys.stderr)
+                self._complaint = str(error)
+            self._checked_at = time.monotonic()
+        return self._current
+
+    def _call(self, symbol: str, implementation: Callable[..., None], *raw: Any) -> int:
+        arguments = [_followed(argument) for argument in raw]
+        on_device = bool(raw) and type(raw[0]).__name__ == "LP_struct_c_nvmlDevice_t"
+        try:
+            index = self._session.device(raw[0]).index if on_device else None
+            self._suffer_faults(symbol, arguments[0] if "GetHandleByIndex" in symbol else index)
+            if on_device:
+                arguments[0] = self._session.device(raw[0])
+            implementation(*arguments)
+        except Unsupported as refusal:
+            return refusal.code
+        return 0
+
+    def _faults(self, symbol: str, index: int | None) -> list[Fault]:
+        profile = self._profile()
+        own = (
+            profile.cards[index].faults if index is not None and index < profile.node.count else []
+        )
+        return [fault for fault in (*profile.node.faults, *own) if re.search(fault.call, symbol)]
+
+    def _suffer_faults(self, symbol: str, index: int | None) -> None:
+        if log := self._profile().node.call_log:
+            with open(log, "a") as file:
+                print(symbol, "" if index is None else index, file=file)
+        with self._driver_lock:
+            if not self._faults(symbol, index):
+                return
+            while any(f.hang and f.blocks_all for f in self._faults(symbol, index)):
+                _uninterruptible_pause()
+        while any(fault.hang for fault in self._faults(symbol, index)):
+            _uninterruptible_pause()
+        for fault in self._faults(symbol, index):
+            if fault.crash:
+                ctypes.string_at(0)
+            time.sleep(fault.delay)
+            if fault.error:
+                raise Unsupported(fault.error)

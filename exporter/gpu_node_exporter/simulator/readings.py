@@ -1,0 +1,179 @@
+"""The simulated calls that write plain numbers, as a table, and the field values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, get_args
+
+from gpu_node_exporter.simulator.model import Gpu, Unsupported, given
+from gpu_node_exporter.simulator.schema import Throttle
+
+_ALL_LINKS = 0xFFFFFFFF
+_BLACKWELL = 10
+_LINK_KIB_PER_SECOND = 2_000_000
+_U32, _U64, _S32 = 1, 3, 5
+
+
+def _only(condition: object, value: float) -> float:
+    if not condition:
+        raise Unsupported
+    return value
+
+
+def _throttle_mask(gpu: Gpu) -> int:
+    reasons = {"idle"} if gpu.is_idle() else set(gpu.card.throttle)
+    return sum(1 << bit for bit, reason in enumerate(get_args(Throttle)) if reason in reasons)
+
+
+def _throttled_ns(*reasons: str) -> Callable[[Gpu, int], float]:
+    return lambda gpu, _: gpu.worked(gpu.now) * 1e9 * any(r in gpu.card.throttle for r in reasons)
+
+
+def _above_limit(gpu: Gpu, kind: int) -> int:
+    card = gpu.card
+    given(card.memory_temperature if kind == 2 else card.temperature_limit)
+    return (card.shutdown_above_limit, card.slowdown_above_limit, 0, 0)[kind]
+
+
+def _threshold(gpu: Gpu, kind: int) -> float:
+    _only(gpu.card.thresholds == "absolute" and kind < 4, 0)
+    return given(gpu.card.temperature_limit) + _above_limit(gpu, kind)
+
+
+def _fan(gpu: Gpu, fan: int = 0) -> float:
+    fans = gpu.card.fans or []
+    if fan >= len(fans):
+        raise Unsupported(2 if fans else 3)
+    return fans[fan]
+
+
+def _clock(gpu: Gpu, kind: int) -> float:
+    if kind == 2:
+        return given(gpu.card.memory_clock_mhz)
+    slowed = {"hw_slowdown", "sw_thermal", "hw_thermal", "power_brake"} & set(gpu.card.throttle)
+    share = 0.2 if gpu.is_idle() else 0.5 if slowed else 1
+    return given(gpu.card.sm_clock_mhz) * share * (0.8 if kind == 3 else 1)
+
+
+def _codec(gpu: Gpu, percent: int | None) -> tuple[float, int]:
+    gpu.without_mig()
+    return given(percent), 167_000
+
+
+def _remapped(gpu: Gpu) -> tuple[float, ...]:
+    gpu.without_mig()
+    return 0, given(gpu.card.remapped_rows), gpu.card.remap_pending, gpu.card.remap_failed
+
+
+def _link_kib(gpu: Gpu, link: int) -> float:
+    links = range(int(given(gpu.card.nvlinks))) if link == _ALL_LINKS else [link]
+    up = sum(map(gpu.link_is_up, links))
+    return up * int(gpu.worked(gpu.now) * _LINK_KIB_PER_SECOND)
+
+
+def _link_errors(blackwell: bool) -> Callable[[Gpu, int], float]:
+    def errors(gpu: Gpu, link: int) -> float:
+        _only(gpu.link_is_up(link) and blackwell == (gpu.card.architecture >= _BLACKWELL), 0)
+        return gpu.card.nvlink_errors if link == given(gpu.card.nvlinks) - 1 else 0
+
+    return errors
+
+
+def _link_count(gpu: Gpu, _: int) -> float:
+    gpu.without_mig()
+    return gpu.card.nvlinks or 0
+
+
+def _limit_margin(kind: int) -> Callable[[Gpu, int], float]:
+    return lambda gpu, _: _only(gpu.card.thresholds == "margins", -_above_limit(gpu, kind))
+
+
+def _remap_field(position: int) -> Callable[[Gpu, int], float]:
+    return lambda gpu, _: _remapped(gpu)[position]
+
+
+#: From the GPU and the call's inputs to its outputs, by name after "nvmlDevice".
+NUMBERS: dict[str, Callable[..., Any]] = {
+    "GetIndex": lambda gpu: gpu.index,
+    "GetMinorNumber": lambda gpu: gpu.index if gpu.card.minor is None else gpu.card.minor,
+    "GetArchitecture": lambda gpu: gpu.card.architecture,
+    "GetVirtualizationMode": lambda gpu: 0 if gpu.card.vgpu_licensed is None else 2,
+    "GetEncoderUtilization": lambda gpu: _codec(gpu, gpu.card.encoder),
+    "GetDecoderUtilization": lambda gpu: _codec(gpu, gpu.card.decoder),
+    "GetTemperature": lambda gpu, _sensor: gpu.warmth(gpu.card.temperature),
+    "GetTemperatureThreshold": _threshold,
+    "GetNumFans": lambda gpu: len(gpu.card.fans or ()),
+    "GetFanSpeed": _fan,
+    "GetFanSpeed_v2": _fan,
+    "GetPowerUsage": lambda gpu: gpu.watts() * 1000,
+    "GetEnforcedPowerLimit": lambda gpu: given(gpu.card.power_limit_watts) * 1000,
+    "GetPowerManagementLimit": lambda gpu: given(gpu.card.power_limit_watts) * 1000,
+    "GetTotalEnergyConsumption": lambda gpu: gpu.joules() * 1000,
+    "GetClockInfo": _clock,
+    "GetPerformanceState": lambda gpu: 8 if gpu.is_idle() else 0,
+    "GetCurrentClocksEventReasons": _throttle_mask,
+    "GetCurrentClocksThrottleReasons": _throttle_mask,
+    "GetSupportedClocksEventReasons": lambda gpu: 0x1FF,
+    "GetSupportedClocksThrottleReasons": lambda gpu: 0x1FF,
+    "GetTotalEccErrors": lambda gpu, uncorrected, _span: given(
+        gpu.card.ecc_uncorrected if uncorrected else gpu.card.ecc_corrected
+    ),
+    "GetRemappedRows": _remapped,
+    "GetCurrPcieLinkGeneration": lambda gpu: _only(
+        gpu.card.pcie_generation, 1 if gpu.is_idle() else gpu.card.pcie_generation
+    ),
+    "GetMaxPcieLinkGeneration": lambda gpu: given(gpu.card.pcie_max_generation),
+    "GetCurrPcieLinkWidth": lambda gpu: given(gpu.card.pcie_width),
+    "GetMaxPcieLinkWidth": lambda gpu: given(gpu.card.pcie_max_width),
+    "GetPcieReplayCounter": lambda gpu: _only(gpu.card.pcie_width, gpu.card.pcie_replays),
+    "GetNvLinkState": Gpu.link_is_up,
+    "GetSupportedEventTypes": lambda gpu: _only(gpu.card.xids is not None, 0x8 | 0x10),
+    "GetMigMode": lambda gpu: (_only(gpu.card.mig_capable, gpu.card.mig is not None),) * 2,
+    "GetMaxMigDeviceCount": lambda gpu: 7 * gpu.card.mig_capable,
+    "IsMigDeviceHandle": lambda gpu: gpu.slot is not None,
+    "GetGpuInstanceId": lambda gpu: gpu.mig_device.gpu_instance,
+    "GetComputeInstanceId": lambda gpu: gpu.mig_device.compute_instance,
+}
+
+#: By id: the first driver that has the field, its value type, and its value for a scope.
+_FIELDS: dict[int, tuple[int, int, Callable[[Gpu, int], float]]] = {
+    3: (0, _U64, lambda gpu, _: given(gpu.card.ecc_corrected)),
+    4: (0, _U64, lambda gpu, _: given(gpu.card.ecc_uncorrected)),
+    29: (0, _U32, lambda gpu, _: given(gpu.card.retired_pages)),
+    30: (0, _U32, lambda gpu, _: _only(gpu.card.retired_pages is not None, 0)),
+    31: (0, _U32, lambda gpu, _: _only(gpu.card.retired_pages is not None, gpu.card.remap_pending)),
+    74: (0, _U64, _throttled_ns("power_cap")),
+    75: (0, _U64, _throttled_ns("sw_thermal", "hw_thermal")),
+    76: (0, _U64, _throttled_ns("sync_boost")),
+    82: (0, _U32, lambda gpu, _: gpu.warmth(gpu.card.memory_temperature)),
+    83: (0, _U64, lambda gpu, _: gpu.joules() * 1000),
+    91: (0, _U32, _link_count),
+    94: (0, _U32, lambda gpu, _: _only(gpu.card.pcie_width, gpu.card.pcie_replays)),
+    165: (525, _U32, Gpu.link_is_up),
+    190: (530, _U32, lambda gpu, _: given(gpu.card.power_limit_watts) * 1000),
+    230: (565, _U32, lambda gpu, _: given(gpu.card.recovery_action)),
+    **{142 + position: (0, _U32, _remap_field(position)) for position in range(4)},
+    **{193 + kind: (535, _S32, _limit_margin(kind)) for kind in range(4)},
+    **dict.fromkeys((138, 139), (0, _U64, _link_kib)),
+    **dict.fromkeys((161, 162, 163), (525, _U64, _link_errors(blackwell=False))),
+    **dict.fromkeys((208, 211, 212, 214, 215, 221), (570, _U64, _link_errors(blackwell=True))),
+}
+_HEAT_DURATIONS = [_throttled_ns(r) for r in ("sw_thermal", "hw_thermal", "power_brake")]
+_POWER_SMOOTHING_SETTING = 123_456_789_000
+
+
+def field_value(gpu: Gpu, field_id: int, scope: int) -> tuple[int, int]:
+    """A field's value type, and the bits of its union, whose unused half is garbage."""
+    release = gpu.release
+    if release >= (575,) and (251 <= field_id <= 253 or 269 <= field_id <= 271):
+        position = field_id - (269 if release >= (580, 82) else 251)
+        if 0 <= position < 3:
+            return _U64, int(_HEAT_DURATIONS[position](gpu, scope))
+        return _U64, _POWER_SMOOTHING_SETTING
+    if field_id not in _FIELDS:
+        raise Unsupported
+    since, kind, value = _FIELDS[field_id]
+    if release < (since,):
+        raise Unsupported(2)
+    bits = round(value(gpu, scope))
+    return kind, bits % 2**64 if kind == _U64 else 0xDEADBEEF_00000000 | bits % 2**32
