@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 from gpu_node_exporter.metrics import Sample
 
+T = TypeVar("T")
 
-class Scrape(NamedTuple):
+
+class Scrape:
     """When a scrape began and when collectors must have answered, on the monotonic clock."""
 
-    started: float
-    deadline: float
+    def __init__(self, started: float, deadline: float) -> None:
+        self.started = started
+        self.deadline = deadline
+        self._shared: dict[object, Any] = {}
+        self._lock = threading.Lock()
 
     def remaining(self) -> float:
         return max(0.0, self.deadline - time.monotonic())
+
+    def once(self, read: Callable[[Scrape], T]) -> T:
+        """`read(self)`, done once for all collectors, so that their figures agree."""
+        with self._lock:
+            if read not in self._shared:
+                self._shared[read] = read(self)
+            result: T = self._shared[read]
+            return result
 
 
 class Incomplete(Exception):

@@ -19,7 +19,7 @@ def job(address, labels=None, **keys):
 class Prometheus:
     """Scrapes `jobs` each second. `config` adds top-level keys. Use it as a context manager."""
 
-    def __init__(self, folder, jobs, *flags, **config):
+    def __init__(self, folder, jobs, *flags, program="prometheus", **config):
         folder = Path(folder) / "prometheus"
         folder.mkdir(exist_ok=True)
         every_second = {"scrape_interval": "1s", "evaluation_interval": "1s"}
@@ -30,7 +30,7 @@ class Prometheus:
         with (folder / "log").open("wb") as log:
             self._process = subprocess.Popen(
                 [
-                    require("prometheus"),
+                    require(program),
                     f"--config.file={folder / 'config.yml'}",
                     f"--storage.tsdb.path={folder / 'data'}",
                     f"--web.listen-address={address}",

@@ -1,0 +1,55 @@
+"""Reads many of a GPU's field values in one driver call."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Iterator, Sequence
+
+from gpu_node_exporter.gpu.codes import Code
+from gpu_node_exporter.gpu.nvml import Nvml
+
+#: A field id and its scope, such as the number of a link.
+Field = tuple[int, int]
+
+# nvmlFieldValue_t. Unpacking it whole is ten times quicker than pynvml's attribute access.
+_ENTRY = struct.Struct("=II16xIIQ")
+_DOUBLE = struct.Struct("=d")
+
+
+def decode_value(value_type: int, bits: int) -> float | None:
+    """The member of an nvmlValue_t that `value_type` selects; the other bytes are garbage."""
+    if value_type in (2, 3):
+        return bits
+    if value_type == 1:
+        return bits & 0xFFFFFFFF
+    if value_type == 5:
+        return ctypes.c_int32(bits).value
+    if value_type == 4:
+        return ctypes.c_int64(bits).value
+    if value_type == 6:
+        return bits & 0xFFFF
+    if value_type == 0:
+        return float(_DOUBLE.unpack(bits.to_bytes(8, "little"))[0])
+    return None
+
+
+class FieldBatch:
+    """A request that is built once and sent many times."""
+
+    def __init__(self, nvml: Nvml, fields: Sequence[Field]) -> None:
+        self.fields = tuple(fields)
+        self._nvml = nvml
+        self._request = b"".join(_ENTRY.pack(*field, 0, Code.NOT_SUPPORTED, 0) for field in fields)
+        self._array = nvml.binding.c_nvmlFieldValue_t * len(fields)
+
+    def read(self, handle: object) -> Iterator[tuple[Field, int, float | None]]:
+        """Each field with its own return code and its value."""
+        entries = self._array.from_buffer_copy(self._request)
+        self._nvml.direct("nvmlDeviceGetFieldValues", handle, len(self.fields), entries)
+        return (
+            (field, code, bits if kind == 3 else decode_value(kind, bits))
+            for field, (_, _, kind, code, bits) in zip(
+                self.fields, _ENTRY.iter_unpack(bytes(entries)), strict=True
+            )
+        )

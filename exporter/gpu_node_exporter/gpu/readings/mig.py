@@ -1,0 +1,30 @@
+"""MIG inventory and memory."""
+
+from __future__ import annotations
+
+from gpu_node_exporter.gpu.device import Device
+from gpu_node_exporter.gpu.instances import gpu_instances, instances, mig_enabled
+from gpu_node_exporter.gpu.readings import gpu_metric
+from gpu_node_exporter.gpu.readings.memory import memory_of
+
+ENABLED = gpu_metric("gpu_mig_enabled", "1 if MIG mode is on.")
+INFO = gpu_metric(
+    "gpu_mig_info",
+    "Always 1, for each MIG device.",
+    "mig_uuid",
+    "gpu_instance",
+    "compute_instance",
+    "profile",
+)
+TOTAL = gpu_metric("gpu_mig_memory_total_bytes", "Memory of a GPU instance.", "gpu_instance")
+USED = gpu_metric("gpu_mig_memory_used_bytes", "Used memory of a GPU instance.", "gpu_instance")
+
+
+def read(gpu: Device) -> None:
+    gpu.now.add(ENABLED, mig_enabled(gpu))
+    for i in instances(gpu):
+        gpu.now.add(INFO, 1, i.uuid, str(i.gpu_instance), str(i.compute_instance), i.profile)
+    for instance in gpu_instances(gpu):
+        if memory := instance.device.once(memory_of):
+            gpu.now.add(TOTAL, memory.total, str(instance.gpu_instance))
+            gpu.now.add(USED, memory.used, str(instance.gpu_instance))

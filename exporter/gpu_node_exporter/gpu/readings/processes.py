@@ -1,0 +1,174 @@
+"""The processes on a GPU and how busy each kept it. `workloads` puts names to them."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from typing import NamedTuple
+
+from gpu_node_exporter.gpu import gpm
+from gpu_node_exporter.gpu.codes import Code, NvmlError
+from gpu_node_exporter.gpu.device import Device
+from gpu_node_exporter.gpu.instances import instances, mig_enabled
+from gpu_node_exporter.gpu.readings import power
+from gpu_node_exporter.gpu.readings.activity import Activity, activity_of
+from gpu_node_exporter.gpu.readings.load import UTILIZATION
+from gpu_node_exporter.gpu.readings.memory import BYTES, USED, memory_of
+
+_HIGHEST_PID = 2**22
+_MOST_RECORDS = 65536
+_SHORTEST_WINDOW = 2.0  # The driver may take a second over a sample.
+
+# nvmlProcessInfo_t as each version of the calls fills it, down to the PID and the memory.
+_RECORDS = {"_v3": struct.Struct("=I4xQ8x"), "_v2": struct.Struct("=I4xQ8x")}
+_RECORDS[""] = struct.Struct("=I4xQ")
+# Drivers 535.43 to 535.98 write a longer record under the same symbol.
+_LONG_RECORD = struct.Struct("=I4xQ16x")
+_UTILIZATION_RECORD = struct.Struct("=I4xQIIII")
+
+
+class Process(NamedTuple):
+    pid: int
+    gpu_instance: int | None
+    memory: int | None
+
+
+class Usage(NamedTuple):
+    """What a GPU's processes did since the previous `Usage`. None means not known."""
+
+    at: float
+    full: bool
+    processes: list[Process]
+    percent_by_pid: dict[int, float] | None
+    card: Activity
+    #: Slices and activity in percent, by GPU instance. Like `joules`, only on a full read.
+    instances: dict[int, tuple[int, float]]
+    joules: float | None
+
+
+class _Memory:
+    def __init__(self) -> None:
+        self.room = 128
+        self.processes: list[Process] | None = None
+        self.read_at = 0.0
+        #: The driver's clock in microseconds less ours, once a record has shown it.
+        self.clock_offset: float | None = None
+
+
+def _records(device: Device, symbol: str, layout: struct.Struct, since: int | None) -> list[bytes]:
+    """Fill a list in one call where it fits. Each slot has room for the longest known record."""
+    memory = device.state(_Memory)
+    while True:
+        count = ctypes.c_uint(memory.room)
+        buffer = ctypes.create_string_buffer(memory.room * _LONG_RECORD.size)
+        arguments: tuple[object, ...] = (ctypes.byref(count), buffer)
+        if since is not None:
+            arguments = (buffer, ctypes.byref(count), ctypes.c_ulonglong(since))
+        try:
+            device.nvml.direct(symbol, device.handle, *arguments)
+        except NvmlError as error:
+            if error.code == Code.NOT_FOUND:
+                return []
+            if error.code != Code.INSUFFICIENT_SIZE or memory.room >= _MOST_RECORDS:
+                raise
+            memory.room = min(2 * max(count.value, memory.room), _MOST_RECORDS)
+        else:
+            data, size = buffer.raw, layout.size
+            return [data[n * size : (n + 1) * size] for n in range(min(count.value, memory.room))]
+
+
+def _one_list(device: Device, kind: str) -> list[tuple[int, int]] | None:
+    for version, layout in _RECORDS.items():
+        symbol = f"nvmlDeviceGet{kind}RunningProcesses{version}"
+        if version == "_v3" and (535,) <= device.nvml.release < (535, 104):
+            layout = _LONG_RECORD
+        records = device.attempt((symbol,), _records, device, symbol, layout, None)
+        if records is not None:
+            return [layout.unpack(record) for record in records]
+        if not device.refuses(symbol):
+            return None
+    return [] if kind != "Compute" else None
+
+
+def _listed(device: Device, gpu_instance: int | None) -> list[Process] | None:
+    """Each process once, though it may be in several lists."""
+    found: dict[int, int | None] = {}
+    for kind in ("Compute", "Graphics", "MPSCompute"):
+        records = _one_list(device, kind)
+        if records is None:
+            return None
+        for pid, used in records:
+            if 0 < pid <= _HIGHEST_PID:
+                sizes = (found.get(pid), used if used <= BYTES[1] else None)
+                found[pid] = max((size for size in sizes if size is not None), default=None)
+    total = sum(used or 0 for used in found.values())
+    if total and (card := device.once(memory_of)) and total > card.total:
+        device.now.reject(USED, total)
+        found = dict.fromkeys(found)
+    return [Process(pid, gpu_instance, used) for pid, used in found.items()]
+
+
+def _all_processes(gpu: Device) -> list[Process] | None:
+    if not mig_enabled(gpu):
+        return _listed(gpu, None)
+    # The parent's list needs privileges that the instances' lists don't.
+    lists = [_listed(instance.device, instance.gpu_instance) for instance in instances(gpu)]
+    if None in lists:
+        return None
+    return list({p[:2]: p for processes in lists for p in processes or ()}.values())
+
+
+def _utilization_records(gpu: Device) -> list[tuple[int, int, int]] | None:
+    """(PID, timestamp, percent) since the previous read, or a little longer."""
+    memory, symbol = gpu.state(_Memory), "nvmlDeviceGetProcessUtilization"
+    since = 0
+    if memory.clock_offset is not None:
+        start = min(memory.read_at, gpu.now.started - _SHORTEST_WINDOW)
+        since = max(0, int(start * 1e6 + memory.clock_offset))
+    memory.read_at = gpu.now.started
+    records = gpu.attempt((symbol,), _records, gpu, symbol, _UTILIZATION_RECORD, since)
+    return None if records is None else [_UTILIZATION_RECORD.unpack(r)[:3] for r in records]
+
+
+def _percent_by_pid(
+    gpu: Device, records: list[tuple[int, int, int]], processes: list[Process]
+) -> dict[int, float]:
+    """Drivers pad the reply with garbage, and keep records of processes that have ended."""
+    listed = {process.pid for process in processes}
+    readings: dict[int, list[int]] = {}
+    newest = 0
+    for pid, stamp, percent in records:
+        if pid in listed and gpu.now.check(UTILIZATION, percent / 100):
+            readings.setdefault(pid, []).append(percent)
+            newest = max(newest, stamp)
+    memory = gpu.state(_Memory)
+    if newest:
+        memory.clock_offset = newest - gpu.now.started * 1e6
+    elif gpu.once(activity_of).gauge:
+        memory.clock_offset = None  # Busy, yet no records: the driver's clock may have jumped.
+    return {pid: sum(values) / len(values) for pid, values in readings.items()}
+
+
+def drain(gpu: Device) -> None:
+    memory = gpu.state(_Memory)
+    records = None if mig_enabled(gpu) else _utilization_records(gpu)
+    known = {process.pid for process in memory.processes or ()}
+    # Between scrapes the lists are only worth three calls when a newcomer has been working.
+    if gpu.now.full or any(pid not in known for pid, _, _ in records or ()):
+        memory.processes = _all_processes(gpu)
+    if memory.processes is None:
+        return
+    activity, joules = {}, None
+    if gpu.now.full:
+        for instance, figures in gpu.once(gpm.instance_figures):
+            if 0 <= figures.get(gpm.GRAPHICS, -1) <= 100:
+                activity[instance.gpu_instance] = (instance.slices, figures[gpm.GRAPHICS])
+        energy = power.millijoules(gpu)
+        joules = (
+            energy / 1000 if energy is not None and power.ENERGY.allows(energy / 1000) else None
+        )
+    percent = None if records is None else _percent_by_pid(gpu, records, memory.processes)
+    card = gpu.once(activity_of)
+    gpu.now.report.notes["usage"] = Usage(
+        gpu.now.started, gpu.now.full, memory.processes, percent, card, activity, joules
+    )

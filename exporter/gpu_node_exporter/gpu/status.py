@@ -1,0 +1,66 @@
+"""Why the driver or a GPU is down, and what to do about it."""
+
+from __future__ import annotations
+
+from gpu_node_exporter.gpu.codes import Code
+
+OK, STARTING, RELEASED = "ok", "starting", "released"
+
+DRIVER_CAUSES = {
+    STARTING: "NVML is starting.",
+    RELEASED: "The driver is released. Remove the release file to read GPUs again.",
+    "no_library": (
+        "libnvidia-ml.so.1 was not found. Install the NVIDIA driver; in a container, use the "
+        "NVIDIA runtime or CDI."
+    ),
+    "not_loaded": "The NVIDIA kernel module is not loaded. Run `modprobe nvidia`, and read dmesg.",
+    "version_mismatch": (
+        "The NVML library and the kernel module differ in version. Reload the module or reboot; "
+        "recreate a container that was started before the upgrade."
+    ),
+    "no_permission": (
+        "Access to /dev/nvidia* was denied. Let this user open those devices, and check the "
+        "container's or the service's device policy."
+    ),
+    "no_gpus": (
+        "The driver sees no GPU. In a container, set NVIDIA_VISIBLE_DEVICES=all; else read dmesg."
+    ),
+    "hung": (
+        "The driver does not answer. Look for Xid errors in dmesg; the node may need a reboot. "
+        "If NVML is only slow to start, turn on persistence mode or raise --gpu.init-timeout."
+    ),
+    "crashed": "The NVML worker crashed. Read dmesg, and check that the driver is whole.",
+    "unknown_error": (
+        "NVML fails with an unknown error. In a container this usually means that device access "
+        "was revoked, as by `systemctl daemon-reload`: recreate the container, and prefer CDI."
+    ),
+}
+
+GPU_CAUSES = {
+    "lost": "it fell off the bus. Look for Xid 79 in dmesg, and reboot the node.",
+    "hung": "it does not answer. Read dmesg and reset it; if only slow, raise --gpu.read-timeout.",
+    "crashed": "reading it crashes NVML. Read dmesg, then reset it.",
+    "reset_required": "the driver asks for a reset. Drain it, then run `nvidia-smi --gpu-reset`.",
+    "missing": "the driver no longer lists it. Read dmesg, and reboot the node.",
+    "error": "the driver answers with errors. Read dmesg, and run `gpu-node-exporter doctor`.",
+}
+
+_DRIVER_STATUS: dict[int, str] = {
+    Code.LIBRARY_NOT_FOUND: "no_library",
+    Code.FUNCTION_NOT_FOUND: "no_library",
+    Code.DRIVER_NOT_LOADED: "not_loaded",
+    Code.VERSION_MISMATCH: "version_mismatch",
+    Code.NO_PERMISSION: "no_permission",
+    Code.BLOCKED_BY_OS: "no_permission",
+    Code.NO_GPUS: "no_gpus",
+    Code.TIMEOUT: "hung",
+}
+_GPU_REASON: dict[int, str] = {Code.GPU_IS_LOST: "lost", Code.RESET_REQUIRED: "reset_required"}
+
+
+def driver_status(code: int) -> str:
+    return _DRIVER_STATUS.get(code, "unknown_error")
+
+
+def gpu_reason(code: int) -> str:
+    return _GPU_REASON.get(code, "error")
