@@ -1,0 +1,26 @@
+"""`relay`: the sidecar that holds the kubelet's socket, so that the exporter needn't be root."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import signal
+
+from gpu_node_exporter.cli.options import add_options, load_settings
+from gpu_node_exporter.errors import UserError
+from gpu_node_exporter.logs import configure_logging
+from gpu_node_exporter.workloads import relay
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_options(parser, ("kubelet_socket", "relay_socket", "log_level", "log_format"))
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings, _ = load_settings(arguments)
+    if settings.kubelet_socket is None or settings.relay_socket is None:
+        raise UserError("relay needs both --kubelet.socket and --kubelet.relay-socket")
+    configure_logging(settings)
+    # There is nothing to save, and as a container's PID 1 it would otherwise ignore the signal.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    relay.serve(settings.kubelet_socket, settings.relay_socket)

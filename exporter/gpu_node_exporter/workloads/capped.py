@@ -1,0 +1,55 @@
+"""The shape that the workload and process collectors share."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gpu_node_exporter.collector import Collector, Scrape
+from gpu_node_exporter.gpu.supervisor import Supervisor
+from gpu_node_exporter.metrics import MetricSpec, Sample
+from gpu_node_exporter.workloads.tracker import GpuUsage, tracker_for
+
+
+class User(NamedTuple):
+    """A workload or a process: its label values, and its figures where they are known."""
+
+    labels: tuple[str, ...]
+    memory: int | None
+    figures: dict[MetricSpec, float | None]
+
+
+def instance_label(gpu_instance: int | None) -> str:
+    return "" if gpu_instance is None else str(gpu_instance)
+
+
+class CappedCollector(Collector):
+    """Serves the `limit` users with the most memory, and counts the rest."""
+
+    def __init__(self, driver: Supervisor, limit: int, omitted: MetricSpec) -> None:
+        self._driver = driver
+        self._tracker = tracker_for(driver)
+        self._limit = limit
+        self._omitted = omitted
+
+    @abstractmethod
+    def users(self, gpu: GpuUsage) -> Iterator[User]: ...
+
+    def collect(self, scrape: Scrape) -> Iterator[Sample]:
+        with self._tracker.read(self._driver, scrape) as gpus:
+            users = [user for gpu in gpus for user in self.users(gpu)]
+            if len(users) > self._limit:
+                users.sort(key=lambda user: (-(user.memory or 0), user.labels))
+            for user in users[: self._limit]:
+                for spec, value in user.figures.items():
+                    if value is not None:
+                        # Rounded down, so that shares can't come to more than the whole.
+                        shown = value if value % 1 == 0 else math.floor(value * 1e6 + 1e-6) / 1e6
+                        yield spec.sample(shown, *user.labels)
+            if gpus:
+                yield self._omitted.sample(max(0, len(users) - self._limit))
+
+    def close(self) -> None:
+        self._tracker.close()

@@ -1,0 +1,61 @@
+"""GPU use by pod, Slurm job or user."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from gpu_node_exporter.config import Settings
+from gpu_node_exporter.gpu.readings import gpu_metric
+from gpu_node_exporter.gpu.supervisor import Supervisor
+from gpu_node_exporter.metrics import MetricSpec
+from gpu_node_exporter.workloads.capped import CappedCollector, User, instance_label
+from gpu_node_exporter.workloads.ledger import Account, activity, by_workload, within
+from gpu_node_exporter.workloads.owners import Owner
+from gpu_node_exporter.workloads.tracker import GpuUsage
+
+_LABELS = ("gpu_instance", *Owner._fields)
+
+MEMORY = gpu_metric(
+    "gpu_workload_memory_used_bytes", "GPU memory of a workload's processes.", *_LABELS
+)
+UTILIZATION = gpu_metric(
+    "gpu_workload_utilization_ratio",
+    "A workload's part of the utilization of its GPU or MIG instance.",
+    *_LABELS,
+)
+BUSY = gpu_metric(
+    "gpu_workload_busy_seconds_total",
+    "A workload's part of the busy time of its GPU or MIG instance.",
+    *_LABELS,
+)
+ENERGY = gpu_metric(
+    "gpu_workload_energy_joules_total",
+    "An estimate: the card's energy, split by busy time.",
+    *_LABELS,
+)
+OMITTED = MetricSpec("gpu_workloads_omitted", "Workloads left out because of --workloads.limit.")
+
+
+class _Workloads(CappedCollector):
+    def users(self, gpu: GpuUsage) -> Iterator[User]:
+        groups = by_workload(gpu.usage, gpu.owners)
+        shares = activity(gpu.usage, groups)
+        if gpu.usage.percent_by_pid is not None:
+            gauge = gpu.usage.card.gauge
+            shares = within(shares, 1.0 if gauge is None else gauge / 100)
+        for workload, processes in groups.items():
+            sizes = [p.memory for p in processes if p.memory is not None]
+            memory = sum(sizes) if len(sizes) == len(processes) else None
+            account = gpu.ledger.accounts.get(workload, Account())
+            figures = {
+                MEMORY: memory,
+                UTILIZATION: shares.get(workload),
+                BUSY: account.busy_seconds,
+                ENERGY: account.joules,
+            }
+            labels = (*gpu.labels, instance_label(workload.gpu_instance), *workload.owner)
+            yield User(labels, memory, figures)
+
+
+def create(settings: Settings, driver: Supervisor) -> CappedCollector:
+    return _Workloads(driver, settings.workload_limit, OMITTED)
