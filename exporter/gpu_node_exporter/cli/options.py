@@ -99,6 +99,8 @@ def load_settings(
                 f"--{key}", _show(given[key]) or None, parse_switch, COLLECTORS[name].default
             )
         )
+    if values.get("compat") == "dcgm" and "efficiency" in values.get("collectors", ()):
+        values["collectors"] |= {"mig-pipes"}  # The source of GR_ENGINE_ACTIVE under MIG.
     settings = Settings(**values)
     if settings.demo:
         from gpu_node_exporter.simulator.profile import load_profile
