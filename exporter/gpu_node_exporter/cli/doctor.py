@@ -1,0 +1,73 @@
+"""`doctor`: why is this metric missing? It takes the same flags as `serve`."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator
+
+from gpu_node_exporter.cli.options import add_options, load_settings
+from gpu_node_exporter.doctor import Finding
+from gpu_node_exporter.doctor.driver import check_driver
+from gpu_node_exporter.doctor.gpus import CallResult, Examination, examine_gpus
+from gpu_node_exporter.doctor.node import check_node
+from gpu_node_exporter.gpu.process import Retired
+from gpu_node_exporter.logs import printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print everything as JSON")
+    parser.add_argument("--verbose", action="store_true", help="list every driver call")
+    add_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings, _ = load_settings(arguments)
+    logging.disable()  # Whatever would be logged is a finding.
+    retired = Retired()
+    try:
+        before, count = check_driver(settings, retired)
+        gpus = examine_gpus(settings, count, retired)
+        after = check_node(settings, count)
+    finally:
+        retired.wait()
+    findings = [*before, *(finding for _, found in gpus for finding in found), *after]
+    problems = sum(finding.level == "problem" for finding in findings)
+    if arguments.json:
+        document = {
+            "ok": not problems,
+            "findings": [finding._asdict() for finding in findings],
+            "gpus": [dataclasses.asdict(exam) for exam, _ in gpus],
+        }
+        print(json.dumps(document, indent=2))
+    else:
+        lines = [*_findings(before)]
+        for exam, found in gpus:
+            lines += ["", *_findings(found), *_details(exam, arguments.verbose)]
+        lines += ["", *_findings(after), "", f"Problems found: {problems or 'none'}."]
+        print("\n".join(map(printable, lines)))
+    return int(problems > 0)
+
+
+def _findings(findings: list[Finding]) -> Iterator[str]:
+    for area, level, message, remedy in findings:
+        yield f"{level.upper() if level == 'problem' else level:<8}{area}: {message}"
+        if remedy:
+            yield f"{'':<8}-> {remedy}"
+
+
+def _details(exam: Examination, verbose: bool) -> Iterator[str]:
+    groups: dict[str, list[CallResult]] = {}
+    for call in exam.calls:
+        groups.setdefault(call.collector, []).append(call)
+    for collector, calls in groups.items() if verbose or not exam.down else ():
+        counts = Counter(call.outcome for call in calls)
+        outcomes = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
+        yield f"{'':<8}{collector:<13}{sum(c.seconds for c in calls) * 1000:8.2f} ms  {outcomes}"
+        for call in calls if verbose else ():
+            yield f"{'':<21}{call.seconds * 1000:8.2f} ms  {call.call}: {call.detail or call.outcome}"
+    if absent := [name for names in exam.absent.values() for name in names]:
+        yield f"{'':<8}Not given by this GPU: {', '.join(absent)}"

@@ -1,0 +1,14 @@
+"""Finds out why a metric is missing. Every check has a deadline."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    """A `note` explains something that needs no fix."""
+
+    area: str
+    level: Literal["ok", "note", "problem"]
+    message: str
+    remedy: str = ""

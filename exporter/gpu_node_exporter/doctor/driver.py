@@ -1,0 +1,68 @@
+"""Checks the library, the kernel module and the device files."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from pathlib import Path
+
+from gpu_node_exporter.config import Settings
+from gpu_node_exporter.doctor import Finding
+from gpu_node_exporter.gpu import status
+from gpu_node_exporter.gpu.probe import setup_for
+from gpu_node_exporter.gpu.process import Retired, Worker, WorkerFailed
+
+
+def _search(path: Path, pattern: str) -> str | None:
+    try:
+        found = re.search(pattern, path.read_text(errors="replace"))
+    except OSError:
+        return None
+    return found[0] if found else None
+
+
+def _surroundings(settings: Settings) -> list[Finding]:
+    """Context for the driver's verdict. WSL and Tegra work without any of it."""
+    module = _search(settings.procfs / "driver/nvidia/version", r"\b[0-9]{3}\.[0-9.]+")
+    devices = sorted(p for p in Path("/dev").glob("nvidia*") if re.search(r"(ctl|\d)$", p.name))
+    denied = [str(path) for path in devices if not os.access(path, os.R_OK | os.W_OK)]
+    findings = [
+        Finding("driver", "ok", f"The kernel module is {module}.")
+        if module
+        else Finding("driver", "note", f"{settings.procfs} shows no NVIDIA kernel module.")
+    ]
+    if denied:
+        message = f"User {os.geteuid()} can't open {', '.join(denied)}."
+        remedy = "Add the user to the group that owns them."
+        return [*findings, Finding("permissions", "problem", message, remedy)]
+    message = f"User {os.geteuid()} can open {len(devices)} /dev/nvidia* files."
+    return [*findings, Finding("permissions", "ok" if devices else "note", message)]
+
+
+def check_driver(settings: Settings, retired: Retired) -> tuple[list[Finding], int]:
+    """The findings, and how many GPUs there are to examine."""
+    if settings.release_file and os.path.lexists(settings.release_file):
+        message = f"{settings.release_file} exists, so the driver is left alone."
+        return [Finding("driver", "note", message, "Remove it to read GPUs again.")], 0
+    if settings.demo:
+        findings = [Finding("driver", "note", f"The GPUs are simulated ({settings.demo}).")]
+    else:
+        findings = _surroundings(settings)
+    started = time.monotonic()
+    worker = Worker(setup_for(settings), cancelled=lambda: False)
+    try:
+        ready = worker.await_ready(started + settings.init_timeout)
+        library = _search(Path(f"/proc/{worker.pid}/maps"), r"/\S*libnvidia-ml\S*")
+    except WorkerFailed as failure:
+        cause, _, remedy = status.DRIVER_CAUSES[failure.reason].partition(". ")
+        return [*findings, Finding("driver", "problem", f"{cause}.", remedy)], 0
+    finally:
+        retired.add(worker)
+    if library:
+        findings.append(Finding("library", "ok", f"Loaded {library}."))
+    message = (
+        f"Driver {ready.driver_version} (CUDA {ready.cuda_version or 'unknown'}) sees "
+        f"{ready.gpus} GPUs; NVML started in {time.monotonic() - started:.2f} s."
+    )
+    return [*findings, Finding("driver", "ok", message)], ready.gpus
