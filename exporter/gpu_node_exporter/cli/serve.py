@@ -9,6 +9,7 @@ import signal
 from gpu_node_exporter.cli.options import Origin, add_options, load_settings
 from gpu_node_exporter.config import Settings
 from gpu_node_exporter.logs import configure_logging, printable
+from gpu_node_exporter.web.lean import defer_package_inits
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +50,7 @@ def _exit(*_: object) -> None:
 def _serve(settings: Settings) -> None:
     # Until the server takes the signal over. As a container's PID 1 we would otherwise ignore it.
     signal.signal(signal.SIGTERM, _exit)
+    defer_package_inits()
 
     from gpu_node_exporter.agent import Agent
     from gpu_node_exporter.web.access import Access

@@ -14,7 +14,7 @@ import psutil
 
 from gpu_node_exporter.collector import Collector, Scrape
 from gpu_node_exporter.host.counters import SteadyCounters
-from gpu_node_exporter.host.kernel import psutil_reading, read_text
+from gpu_node_exporter.host.kernel import ProcfsCollector, psutil_reading, read_text
 from gpu_node_exporter.metrics import RATIO, MetricSpec, Sample
 
 if TYPE_CHECKING:
@@ -73,16 +73,16 @@ class Utilization:
         return round(busy / (busy + idle), 4)
 
 
-class Cpu(Collector):
+class Cpu(ProcfsCollector):
     def __init__(self, procfs: Path) -> None:
-        self._procfs = procfs
+        super().__init__(procfs, "stat", "loadavg")
         self._counters = SteadyCounters(resettable=False)
         self._utilization = Utilization()
         # A failure here comes again in the first scrape, which reports it.
         with suppress(Exception):
             self._utilization.update(time.monotonic(), self._seconds())
 
-    def collect(self, scrape: Scrape) -> Iterator[Sample]:
+    def _read(self, scrape: Scrape) -> Iterator[Sample]:
         # Only a read right after the start waits, such as a one-off snapshot.
         wait = self._utilization.ready_in(time.monotonic())
         if 0 < wait < scrape.remaining() / 2:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 import psutil
@@ -9,7 +10,7 @@ import psutil
 from gpu_node_exporter.collector import Collector, Scrape
 from gpu_node_exporter.host.counters import SteadyCounters
 from gpu_node_exporter.host.filters import name_filter
-from gpu_node_exporter.host.kernel import psutil_reading
+from gpu_node_exporter.host.kernel import ProcfsCollector, psutil_reading
 from gpu_node_exporter.metrics import MetricSpec, Sample
 
 if TYPE_CHECKING:
@@ -30,15 +31,15 @@ FIELDS = {
 }
 
 
-class Disks(Collector):
+class Disks(ProcfsCollector):
     def __init__(self, settings: Settings) -> None:
-        self._procfs = settings.procfs
+        super().__init__(settings.procfs, "diskstats")
         self._wanted = name_filter(settings.disk_exclude, settings.disk_include)
         self._counters = SteadyCounters(resettable=True)
 
-    def collect(self, scrape: Scrape) -> list[Sample]:
+    def _read(self, scrape: Scrape) -> list[Sample]:
         # Without this file psutil would turn to this process's own /sys.
-        (self._procfs / "diskstats").stat()
+        os.stat(f"{self._procfs}/diskstats")
         with psutil_reading(self._procfs):
             # `nowrap` would hide real resets, and keeps state that other users of psutil share.
             disks = psutil.disk_io_counters(perdisk=True, nowrap=False)

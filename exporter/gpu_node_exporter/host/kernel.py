@@ -4,15 +4,45 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
+from gpu_node_exporter.collector import Collector, Scrape
+from gpu_node_exporter.metrics import Sample
+
 OWN_PROCFS = Path("/proc")
 
 _redirection = threading.Lock()
+
+
+class ProcfsCollector(Collector):
+    """Reads files that the kernel fills from memory.
+
+    Those can't block, so it needs no thread, and waking one costs about as much as the read. It
+    does get one where something else serves them, such as lxcfs.
+    """
+
+    def __init__(self, procfs: Path, *files: str) -> None:
+        self._procfs = procfs
+        self._lock = threading.Lock()
+        link = procfs / "self"
+        try:
+            devices = {(procfs / name).stat().st_dev for name in files}
+            self.inline = link.is_symlink() and devices == {link.lstat().st_dev}
+        except OSError:
+            self.inline = False
+
+    def collect(self, scrape: Scrape) -> list[Sample]:
+        with self._lock:
+            return list(self._read(scrape))
+
+    @abstractmethod
+    def _read(self, scrape: Scrape) -> Iterable[Sample]:
+        """Called by one thread at a time."""
 
 
 def read_text(path: str | Path) -> str:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
 
 from gpu_node_exporter.collector import Collector, Scrape
-from gpu_node_exporter.host.kernel import psutil_reading, read_text
+from gpu_node_exporter.host.kernel import ProcfsCollector, psutil_reading, read_text
 from gpu_node_exporter.metrics import RATIO, MetricSpec, Sample
 
 if TYPE_CHECKING:
@@ -54,11 +53,8 @@ def _figure(text: str, key: str) -> int | None:
     return None if start < 0 else int(text[start + len(key) :].split(None, 1)[0])
 
 
-class Memory(Collector):
-    def __init__(self, procfs: Path) -> None:
-        self._procfs = procfs
-
-    def collect(self, scrape: Scrape) -> Iterator[Sample]:
+class Memory(ProcfsCollector):
+    def _read(self, scrape: Scrape) -> Iterator[Sample]:
         meminfo = read_text(f"{self._procfs}/meminfo")
         with psutil_reading(self._procfs):
             memory = psutil.virtual_memory()
@@ -85,4 +81,4 @@ class Memory(Collector):
 
 
 def create(settings: Settings) -> Collector:
-    return Memory(settings.procfs)
+    return Memory(settings.procfs, "meminfo", "vmstat")

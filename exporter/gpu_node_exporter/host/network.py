@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpu_node_exporter.collector import Collector, Scrape
 from gpu_node_exporter.host.counters import SteadyCounters
 from gpu_node_exporter.host.filters import name_filter
-from gpu_node_exporter.host.kernel import OWN_PROCFS, read_text
-from gpu_node_exporter.metrics import MetricSpec, Sample
+from gpu_node_exporter.host.kernel import OWN_PROCFS, ProcfsCollector, read_text
+from gpu_node_exporter.metrics import MetricSpec, Sample, clean_label
 
 if TYPE_CHECKING:
     from gpu_node_exporter.config import Settings
@@ -29,24 +30,26 @@ COLUMNS = {
 }
 
 
-class Network(Collector):
+class Network(ProcfsCollector):
     def __init__(self, settings: Settings) -> None:
-        self._procfs = settings.procfs
+        # net/dev, which psutil reads, shows the reader's own namespace even in the host's /proc.
+        contained = (settings.procfs, settings.rootfs) != (OWN_PROCFS, Path("/"))
+        file = "1/net/dev" if contained else "self/net/dev"
+        super().__init__(settings.procfs, file)
+        self._path = f"{settings.procfs}/{file}"
         self._wanted = name_filter(settings.network_exclude, settings.network_include)
         self._counters = SteadyCounters(resettable=True)
 
-    def collect(self, scrape: Scrape) -> list[Sample]:
-        return self._counters.smooth(self._read())
+    def _read(self, scrape: Scrape) -> list[Sample]:
+        return self._counters.smooth(self._interfaces())
 
-    def _read(self) -> Iterator[Sample]:
-        # net/dev, which psutil reads, shows the reader's own namespace even in the host's /proc.
-        process = "self" if self._procfs == OWN_PROCFS else "1"
-        for line in read_text(f"{self._procfs}/{process}/net/dev").split("\n")[2:]:
+    def _interfaces(self) -> Iterator[Sample]:
+        for line in read_text(self._path).split("\n")[2:]:
             name, _, figures = line.lstrip(" ").rpartition(":")
             if name and self._wanted(name):
-                columns = figures.split()
+                labels, columns = {"device": clean_label(name)}, figures.split()
                 for column, spec in COLUMNS.items():
-                    yield spec.sample(int(columns[column]), name)
+                    yield Sample(spec, labels, int(columns[column]))
 
 
 def create(settings: Settings) -> Collector:

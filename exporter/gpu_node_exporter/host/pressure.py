@@ -5,11 +5,10 @@ from __future__ import annotations
 import errno
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpu_node_exporter.collector import Collector, Scrape
-from gpu_node_exporter.host.kernel import read_text
+from gpu_node_exporter.host.kernel import ProcfsCollector, read_text
 from gpu_node_exporter.metrics import MetricSpec, Sample
 
 if TYPE_CHECKING:
@@ -24,18 +23,15 @@ STALLED = MetricSpec(
 _LINE = re.compile(r"^(some|full) .*total=(\d+)", re.MULTILINE)
 
 
-class Pressure(Collector):
-    def __init__(self, procfs: Path) -> None:
-        self._procfs = procfs
-
-    def collect(self, scrape: Scrape) -> Iterator[Sample]:
+class Pressure(ProcfsCollector):
+    def _read(self, scrape: Scrape) -> Iterator[Sample]:
         for resource in ("cpu", "memory", "io"):
-            for kind, microseconds in _LINE.findall(self._read(resource)):
+            for kind, microseconds in _LINE.findall(self._text(resource)):
                 # For a whole host the kernel leaves this one undefined, and prints zero.
                 if (resource, kind) != ("cpu", "full"):
                     yield STALLED.sample(int(microseconds) / 1e6, resource, kind)
 
-    def _read(self, resource: str) -> str:
+    def _text(self, resource: str) -> str:
         try:
             return read_text(f"{self._procfs}/pressure/{resource}")
         except OSError as error:
@@ -45,4 +41,4 @@ class Pressure(Collector):
 
 
 def create(settings: Settings) -> Collector:
-    return Pressure(settings.procfs)
+    return Pressure(settings.procfs, "pressure/cpu", "pressure/memory", "pressure/io")

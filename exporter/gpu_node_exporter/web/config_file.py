@@ -8,7 +8,7 @@ import re
 import stat
 from pathlib import Path
 
-from gpu_node_exporter.errors import UserError
+from gpu_node_exporter.errors import UserError, describe
 from gpu_node_exporter.web.access import Policy
 from gpu_node_exporter.web.tls import ReadFile, load_tls
 from gpu_node_exporter.web.yaml_sections import Section
@@ -115,14 +115,16 @@ class ConfigFile:
             self._policy = self._load()
         except UserError as error:
             raise UserError(f"web config {path}: {error}") from None
+        if not (self._policy.tls or self._policy.users):
+            log.warning("The web config %s has neither TLS nor users, so anyone may ask", path)
 
     def current(self) -> Policy:
         if any(_content(path) != content for path, content in self._seen.items()):
             try:
                 policy = self._load()
                 _refuse_weaker(self._policy, policy)
-            except UserError as error:
-                log.error("Keeping the last good web config. %s: %s", self._path, error)
+            except Exception as error:
+                log.error("Keeping the last good web config. %s: %s", self._path, describe(error))
             else:
                 self._policy = policy
                 log.info("Reloaded the web config")

@@ -11,7 +11,7 @@ import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 if TYPE_CHECKING:
-    from uvicorn import Config
+    from uvicorn.config import Config
     from uvicorn.server import ServerState
 
 #: Seconds to send a request, a TLS handshake before it included, and again to take the reply.
@@ -72,7 +72,7 @@ class Connection(H11Protocol):
             self._refuse(HTTPStatus(431 if in_headers else 413))
 
     async def _answer(self, scope: Any, receive: Any, send: Any) -> None:
-        self._received = 0
+        self._received = len(self.conn.trailing_data[0])
         if _has_body(scope["headers"]):
             self._refuse(HTTPStatus(413))
         elif not self._is_trusted():

@@ -9,9 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from prometheus_client import exposition as text_format
 from prometheus_client.metrics_core import Metric
-from prometheus_client.openmetrics import exposition as openmetrics_format
+from prometheus_client.openmetrics.exposition import generate_latest as generate_openmetrics
 from prometheus_client.utils import floatToGoString
 
 from gpu_node_exporter.metrics import MetricSpec, Sample
@@ -38,9 +37,13 @@ def render(families: Iterable[Sequence[Sample]], content_type: str) -> str:
         metrics.append(metric := Metric(name, spec.help, spec.kind))
         for sample in samples:
             metric.add_sample(spec.name + sample.suffix, dict(sample.labels), sample.value)
-    encoder = openmetrics_format if content_type == OPENMETRICS else text_format
-    encoded: bytes = encoder.generate_latest(_Families(metrics))
-    return encoded.decode()
+    if content_type == OPENMETRICS:
+        encoded: bytes = generate_openmetrics(_Families(metrics))  # type: ignore[no-untyped-call]
+        return encoded.decode()
+    # Only when asked for, which Prometheus doesn't: it brings an HTTP client and server along.
+    from prometheus_client.exposition import generate_latest
+
+    return generate_latest(_Families(metrics)).decode()
 
 
 class _Family:

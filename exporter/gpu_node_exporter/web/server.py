@@ -111,9 +111,10 @@ class _Server:
             await asyncio.sleep(0)
 
     def _make_room(self) -> None:
-        """Drop the oldest connection, from those that have yet to send a request if possible."""
-        victim = min(self._open, key=lambda connection: (connection.busy, connection.served))
-        self._open.pop(victim).cancel()
+        """Drop the oldest connection in the most crowded state, which is a flood's."""
+        states = [(connection.busy, connection.served) for connection in self._open]
+        oldest = states.index(max(set(states), key=states.count))
+        self._open.pop(list(self._open)[oldest]).cancel()
 
     def _adopt(self, client: socket.socket) -> None:
         tls = self._access.current().tls

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from gpu_node_exporter.gpu.status import DRIVER_CAUSES, GPU_CAUSES, OK, RELEASED
 from gpu_node_exporter.metrics import Sample, Snapshot
 from gpu_node_exporter.web.status.markup import (
     Html,
@@ -16,13 +17,6 @@ from gpu_node_exporter.web.status.markup import (
     tag,
 )
 
-_DOWN = {
-    "lost": "The driver has lost this GPU. Look for an Xid in the kernel log; it needs a reboot.",
-    "hung": "A driver call for this GPU didn't return. It is tried again by itself.",
-    "crashed": "Reading this GPU crashed the NVML worker. It is tried again by itself.",
-    "reset_required": "The driver says that this GPU needs a reset.",
-    "missing": "The driver no longer lists this GPU.",
-}
 # Idling and capping power under load are normal, so they get no badge.
 _THROTTLES = {
     "sw_thermal": "Thermal throttling",
@@ -60,9 +54,9 @@ def _notes(snapshot: Snapshot, cards: int) -> Iterator[str]:
     on_bus, seen = snapshot.value("gpu_pci_devices"), snapshot.value("gpu_driver_gpus")
     if not statuses:
         yield "The gpu collector is off."
-    elif statuses == ["released"]:
-        yield "The driver has been let go, and is taken up again when the release file is removed."
-    elif statuses != ["ok"]:
+    elif statuses == [RELEASED]:
+        yield DRIVER_CAUSES[RELEASED]
+    elif statuses != [OK]:
         yield f"No GPU can be read. The driver's status is: {statuses[0].replace('_', ' ')}."
     elif not cards:
         yield "No GPU matches --gpus."
@@ -84,14 +78,13 @@ def _card(index: str, uuid: str, gpu: Snapshot) -> Html:
         *(_readings(gpu) if up else _why_down(gpu)),
         table(("MIG instance", "SM", "Memory"), _instances(gpu)),
         table(("Workload", "GPU", "Memory"), _workloads(gpu)),
-        table(("Allocated to",), ([_owner(s.labels)] for s in gpu.select("gpu_allocation_info"))),
         css="card gpu" if up else "card gpu down",
     )
 
 
 def _why_down(gpu: Snapshot) -> Iterator[Html]:
     for sample in gpu.select("gpu_down_reason"):
-        yield tag("p", _DOWN.get(sample.labels["reason"], "The driver gives errors for this GPU."))
+        yield tag("p", "No readings, because " + GPU_CAUSES[sample.labels["reason"]])
 
 
 def _findings(gpu: Snapshot) -> Iterator[tuple[str, str]]:
@@ -164,21 +157,27 @@ def _instances(gpu: Snapshot) -> Iterator[tuple[str, str, str]]:
 
 
 def _workloads(gpu: Snapshot) -> Iterator[tuple[str, str, str]]:
-    memory, use = (
-        {tuple(sorted(sample.labels.items())): sample.value for sample in gpu.select(name)}
-        for name in ("gpu_workload_memory_used_bytes", "gpu_workload_utilization_ratio")
+    """What runs on the GPU, and pods that hold it without running anything."""
+    memory, use, allocated = (
+        {_owner(sample.labels): sample.value for sample in gpu.select(f"gpu_{name}")}
+        for name in ("workload_memory_used_bytes", "workload_utilization_ratio", "allocation_info")
     )
-    for key in sorted(memory.keys() | use.keys()):
-        yield _owner(dict(key)), percent(use.get(key)), size(memory.get(key))
+    for owner in sorted(memory.keys() | use.keys() | allocated.keys()):
+        name, *details = owner
+        detail = " · ".join(filter(None, (*details, "allocated" if owner in allocated else "")))
+        cell = tag("div", name, tag("small", detail))
+        yield cell, percent(use.get(owner)), size(memory.get(owner))
 
 
-def _owner(labels: Mapping[str, str]) -> str:
-    if labels.get("pod"):
-        name, detail = f"{labels['namespace']}/{labels['pod']}", labels["container"]
-    elif labels.get("slurm_job"):
-        name, detail = f"Slurm job {labels['slurm_job']}", labels["user"]
-    else:
-        name, detail = labels.get("user") or labels.get("container") or "unidentified", ""
-    instance = labels.get("gpu_instance")
-    details = ", ".join(filter(None, (detail, instance and f"instance {instance}")))
-    return f"{name} ({details})" if details else name
+def _owner(labels: Mapping[str, str]) -> tuple[str, ...]:
+    """A name, and details."""
+    namespace, pod, container, job, user, instance = (
+        labels.get(key, "")
+        for key in ("namespace", "pod", "container", "slurm_job", "user", "gpu_instance")
+    )
+    details = (container, user, instance and f"instance {instance}")
+    if pod:
+        return f"{namespace}/{pod}", *details
+    if job:
+        return f"Slurm job {job}", *details
+    return (f"User {user}", container, details[2]) if user else ("Unidentified", *details)
