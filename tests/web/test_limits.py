@@ -1,0 +1,159 @@
+"""Clients that are slow, many or too large."""
+
+import select
+import time
+from contextlib import ExitStack, closing, suppress
+
+import psutil
+import pytest
+
+from gpu_node_exporter.web.connection import MOST_REQUEST_BYTES
+from tests.support.exporter import COMMAND, Exporter, Metrics
+from tests.support.programs import eventually
+from tests.support.prometheus import Prometheus, job
+from tests.web.helpers import HeldPressure, ask, connect, get, only, raw_socket, receive
+
+HALF = b"GET /metrics HTTP/1.1\r\nHost: x\r\n"
+PROBE = b"GET /-/ready HTTP/1.1\r\nHost: x\r\n\r\n"
+START_OF_HANDSHAKE = bytes.fromhex("1603010200010001fc0303")
+
+
+def stalled(stack, port, openings, count):
+    clients = [stack.enter_context(raw_socket(port)) for _ in range(count)]
+    for index, client in enumerate(clients):
+        client.sendall(openings[index % len(openings)])
+    return clients
+
+
+def is_cut(client):
+    poller = select.poll()
+    poller.register(client, select.POLLRDHUP)
+    return bool(poller.poll(0))
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_prometheus_is_served_beside_500_slow_clients_who_are_cut_off(tmp_path, site, scheme):
+    site.write(tls={} if scheme == "https" else None)
+    tls = site.client() if scheme == "https" else None
+    openings = [b"", START_OF_HANDSHAKE] if tls else [b"", HALF, PROBE + HALF]
+    trust = {"ca_file": str(site.folder / "ca.crt")}
+    with ExitStack() as stack:
+        exporter = stack.enter_context(Exporter(tmp_path, site.flag, *only("memory")))
+        target = job(exporter.address, scheme=scheme, tls_config=trust)
+        target |= {"scrape_interval": "3s", "scrape_timeout": "3s"}
+        prometheus = stack.enter_context(Prometheus(tmp_path, [target]))
+        prometheus.wait_for("up == 1")
+
+        resting, dripping = (
+            stack.enter_context(closing(connect(exporter.port, tls))) for _ in "ab"
+        )
+        assert ask(resting).status == ask(dripping).status == 200
+        dripping.send(HALF + b"X-Drip: ")
+        clients = [dripping.sock, *stalled(stack, exporter.port, openings, 500)]
+        opened = time.monotonic()
+        assert get(exporter.port, tls=tls).status == 200
+        assert not any(map(is_cut, clients))
+
+        def all_are_cut():
+            with suppress(OSError):
+                dripping.send(b"x")
+            return all(map(is_cut, clients))
+
+        eventually(all_are_cut, timeout=opened + 15 - time.monotonic(), interval=0.25)
+        assert not is_cut(resting.sock)
+        assert ask(resting).status == 200
+        assert prometheus.query("min_over_time(up[1m])")[0][1] == 1
+        assert prometheus.query("count_over_time(up[1m])")[0][1] >= 4
+    assert "error" not in exporter.log
+
+
+def test_a_client_that_never_reads_is_cut_off(tmp_path):
+    flags = (*only("memory"), "--scrape.timeout=1s")
+    with Exporter(tmp_path, *flags) as exporter, raw_socket(exporter.port) as client:
+        process = psutil.Process(exporter.process.pid)
+        client.settimeout(1)
+        # One at a time, so that it is the replies that pile up and not the requests.
+        with suppress(OSError):
+            for _ in range(1000):
+                client.sendall(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n" * 2)
+                time.sleep(0.002)
+        eventually(lambda: [c.status for c in process.net_connections()] == ["LISTEN"])
+
+
+def test_more_clients_than_descriptors_push_out_their_own_kind(tmp_path):
+    with ExitStack() as stack:
+        command = ["sh", "-c", 'ulimit -n 200; exec "$@"', "sh", *COMMAND]
+        exporter = stack.enter_context(Exporter(tmp_path, *only("memory"), command=command))
+        regular = stack.enter_context(closing(connect(exporter.port)))
+        assert ask(regular).status == 200
+        clients = stalled(stack, exporter.port, [HALF], 400)
+        assert exporter.scrape().value("host_memory_total_bytes") > 0
+        assert sum(map(is_cut, clients)) > 200
+        assert ask(regular).status == 200
+
+        # Nor does a crowd that has had its answer push out a client who has yet to ask.
+        for client in stalled(stack, exporter.port, [PROBE], 100):
+            with suppress(OSError):
+                client.recv(1)
+        newcomer = stack.enter_context(closing(connect(exporter.port)))
+        newcomer.connect()
+        for _ in range(100):
+            ask(stack.enter_context(closing(connect(exporter.port))), "/-/ready")
+        assert ask(newcomer).status == 200
+    assert "error" not in exporter.log
+
+
+def test_fifty_scrapes_at_once_share_one_read_and_one_encoding(tmp_path, host):
+    held = HeldPressure(host)
+    with ExitStack() as stack:
+        flags = (*host.flags, *only("pressure", "memory"), "--scrape.timeout=1m")
+        exporter = stack.enter_context(Exporter(tmp_path, *flags))
+        clients = [stack.enter_context(closing(connect(exporter.port))) for _ in range(50)]
+        for client in clients:
+            client.request("GET", "/metrics")
+        for _ in range(2):  # Once these are answered, the requests before them are in.
+            get(exporter.port, "/-/ready")
+        with held.wait_for_reader() as pipe:
+            pipe.write("some total=7000000\n")
+        # Even the collectors' durations are the same, to the microsecond.
+        [body] = {receive(client).body for client in clients}
+    assert Metrics(body.decode()).value("host_pressure_stalled_seconds_total", resource="cpu") == 7
+
+
+@pytest.fixture(scope="module")
+def exporter(tmp_path_factory):
+    with Exporter(tmp_path_factory.mktemp("limits"), *only("memory")) as exporter:
+        yield exporter
+    assert len(exporter.log.splitlines()) == 2, "no request may write to the log"
+
+
+LARGE = b"x" * MOST_REQUEST_BYTES
+REQUESTS = {
+    "long header": (HALF + b"X: " + LARGE + b"\r\n\r\n", 431),
+    "endless header": (HALF + b"X: " + LARGE * 60, 431),
+    "many headers": (HALF + b"X: y\r\n" * 5000 + b"\r\n", 431),
+    "long address": (b"GET /" + LARGE + b" HTTP/1.1\r\n\r\n", 431),
+    "announced body": (HALF + b"Content-Length: 9999999999\r\n\r\n", 413),
+    "sent body": (HALF + b"Content-Length: 983040\r\n\r\n" + LARGE * 60, 413),
+    "chunked body": (HALF + b"Transfer-Encoding: chunked\r\n\r\nnonsense\r\n", 400),
+    "not HTTP": (b"\0\1\2\r\n\r\n", 400),
+    "websocket": (HALF + b"Connection: upgrade, close\r\nUpgrade: websocket\r\n\r\n", 200),
+    "just fits": (HALF + b"Connection: close\r\nX: " + LARGE[100:] + b"\r\n\r\n", 200),
+}
+
+
+@pytest.mark.xdist_group("web-limits")
+@pytest.mark.parametrize("name", REQUESTS)
+def test_odd_requests(exporter, name):
+    request, expected = REQUESTS[name]
+    with raw_socket(exporter.port) as client:
+        client.sendall(request)
+        assert int(client.recv(4096).split()[1]) == expected
+        eventually(lambda: is_cut(client), timeout=8)
+    assert get(exporter.port).status == 200
+
+
+@pytest.mark.xdist_group("web-limits")
+def test_the_size_limit_is_for_each_request(exporter):
+    with closing(connect(exporter.port)) as client:
+        assert {ask(client, headers={"X": "y" * 9000}).status for _ in range(4)} == {200}
