@@ -1,0 +1,16 @@
+# EKS with Bottlerocket's NVIDIA variant, which Auto Mode also runs. eks.yaml says how to select a
+# managed node group.
+#
+# Tested: the Kubernetes API server accepts the result. Not tested: EKS, Bottlerocket or its SELinux
+# policy, any GPU.
+#
+# Driver upgrades: the driver is part of the system image, so the node reboots or is replaced and
+# the exporter is never in the way.
+
+# Bottlerocket's runtime ignores NVIDIA_VISIBLE_DEVICES unless the container may hold SYS_ADMIN. The
+# process isn't root, so it doesn't get the capability, but Kubernetes then refuses to forbid
+# privilege escalation.
+securityContext:
+  allowPrivilegeEscalation: true
+  capabilities:
+    add: [SYS_ADMIN]

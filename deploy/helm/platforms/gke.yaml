@@ -1,0 +1,32 @@
+# GKE Standard with Google's driver installer. Autopilot refuses host mounts. With the GPU Operator,
+# use its file instead.
+#
+# Tested: the Kubernetes API server accepts the result. Not tested: GKE, any GPU.
+#
+# Driver upgrades: GKE replaces the node, so the exporter is never in the way.
+
+# GKE has no NVIDIA runtime, and only a privileged container may open a GPU that it didn't claim.
+# The process still isn't root, but it loses seccomp and the device filter.
+securityContext:
+  privileged: true
+  allowPrivilegeEscalation: true
+
+extraEnv:
+  - name: LD_LIBRARY_PATH
+    value: /usr/local/nvidia/lib64
+extraVolumes:
+  - name: nvidia
+    hostPath:
+      path: /home/kubernetes/bin/nvidia
+      type: DirectoryOrCreate
+  # On a new node the pod starts before the driver, and a container's own /dev never gains devices.
+  - name: dev
+    hostPath:
+      path: /dev
+      type: Directory
+extraVolumeMounts:
+  - name: nvidia
+    mountPath: /usr/local/nvidia
+    readOnly: true
+  - name: dev
+    mountPath: /dev

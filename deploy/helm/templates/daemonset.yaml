@@ -1,0 +1,165 @@
+{{- $hostPaths := include "gpu-node-exporter.hostPaths" . | fromYaml -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  {{- include "gpu-node-exporter.metadata" (list . dict) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "gpu-node-exporter.selectorLabels" . | nindent 6 }}
+  minReadySeconds: {{ .Values.minReadySeconds }}
+  updateStrategy:
+    {{- if eq .Values.updateStrategy.type "OnDelete" }}
+    type: OnDelete
+    {{- else }}
+    {{- toYaml .Values.updateStrategy | nindent 4 }}
+    {{- end }}
+  template:
+    metadata:
+      labels:
+        {{- include "gpu-node-exporter.labels" (list . .Values.podLabels) | nindent 8 }}
+      annotations:
+        {{- include "gpu-node-exporter.podAnnotations" . | nindent 8 }}
+    spec:
+      serviceAccountName: {{ include "gpu-node-exporter.fullname" . | quote }}
+      automountServiceAccountToken: false
+      # A Service named gpu-node-exporter-... would fill the environment with variables that have
+      # the prefix of the exporter's own settings.
+      enableServiceLinks: false
+      # NVML lists processes by their PIDs on the host, and newer drivers hide those that the
+      # caller can't see.
+      hostPID: {{ .Values.attribution.enabled }}
+      hostNetwork: {{ .Values.hostNetwork }}
+      {{- with .Values.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      {{- with .Values.imagePullSecrets }}
+      imagePullSecrets:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with include "gpu-node-exporter.nodeSelector" . | trim }}
+      nodeSelector:
+        {{- . | nindent 8 }}
+      {{- end }}
+      {{- with include "gpu-node-exporter.affinity" . }}
+      affinity:
+        {{- . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.tolerations }}
+      tolerations:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      securityContext:
+        {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      containers:
+        - name: exporter
+          {{- include "gpu-node-exporter.image" . | nindent 10 }}
+          args:
+            {{- include "gpu-node-exporter.arguments" . | nindent 12 }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            {{- if not .Values.demo }}
+            # Asks the NVIDIA runtime for NVML and every GPU, without claiming one.
+            - name: NVIDIA_VISIBLE_DEVICES
+              value: all
+            - name: NVIDIA_DRIVER_CAPABILITIES
+              value: utility
+            {{- end }}
+            {{- with .Values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - name: metrics
+              containerPort: {{ int .Values.port }}
+          startupProbe:
+            {{- include "gpu-node-exporter.probe" (list . "/-/healthy" .Values.startupProbe) | nindent 12 }}
+          livenessProbe:
+            {{- include "gpu-node-exporter.probe" (list . "/-/healthy" .Values.livenessProbe) | nindent 12 }}
+          readinessProbe:
+            {{- include "gpu-node-exporter.probe" (list . "/-/ready" .Values.readinessProbe) | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          securityContext:
+            {{- toYaml .Values.securityContext | nindent 12 }}
+          volumeMounts:
+            {{- range $name, $_ := $hostPaths }}
+            - name: host-{{ $name }}
+              mountPath: /host/{{ $name }}
+              readOnly: true
+              {{- if eq $name "root" }}
+              # Later mounts appear, and the pod keeps no unmounted volume busy.
+              mountPropagation: HostToContainer
+              {{- end }}
+            {{- end }}
+            {{- if .Values.attribution.enabled }}
+            - name: relay
+              mountPath: /run/relay
+              readOnly: true
+            {{- end }}
+            {{- if .Values.web.configSecret }}
+            - name: web
+              mountPath: /etc/gpu-node-exporter
+              readOnly: true
+            {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+        {{- if .Values.attribution.enabled }}
+        - name: relay
+          {{- include "gpu-node-exporter.image" . | nindent 10 }}
+          args:
+            - relay
+            - --kubelet.socket=/host/pod-resources/kubelet.sock
+            - --kubelet.relay-socket=/run/relay/relay.sock
+            - --log.level={{ .Values.log.level }}
+            - --log.format={{ .Values.log.format }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          resources:
+            {{- toYaml .Values.attribution.relay.resources | nindent 12 }}
+          securityContext:
+            {{- toYaml .Values.attribution.relay.securityContext | nindent 12 }}
+          volumeMounts:
+            # The directory, because a restarted kubelet makes a new socket.
+            - name: pod-resources
+              mountPath: /host/pod-resources
+              readOnly: true
+            - name: relay
+              mountPath: /run/relay
+        {{- end }}
+      volumes:
+        {{- range $name, $hostPath := $hostPaths }}
+        - name: host-{{ $name }}
+          hostPath:
+            {{- toYaml $hostPath | nindent 12 }}
+        {{- end }}
+        {{- if .Values.attribution.enabled }}
+        # A wrong path must cost only the allocations. `Directory` would keep the pod from starting.
+        - name: pod-resources
+          hostPath:
+            path: {{ quote .Values.attribution.podResourcesDirectory }}
+            type: DirectoryOrCreate
+        - name: relay
+          emptyDir:
+            medium: Memory
+            sizeLimit: 1Mi
+        {{- end }}
+        {{- with .Values.web.configSecret }}
+        - name: web
+          projected:
+            defaultMode: 288  # 0440
+            sources:
+              {{- range list . $.Values.web.tlsSecret | compact | uniq }}
+              - secret:
+                  name: {{ quote . }}
+              {{- end }}
+        {{- end }}
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

@@ -1,0 +1,21 @@
+{{- if .Values.networkPolicy.enabled -}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "gpu-node-exporter.metadata" (list . dict) | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "gpu-node-exporter.selectorLabels" . | nindent 6 }}
+  # The exporter makes no connection of its own, so there is no egress rule.
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports:
+        - port: {{ int .Values.port }}
+          protocol: TCP
+      from:
+        - podSelector:
+            matchLabels:
+              {{- include "gpu-node-exporter.testSelectorLabels" . | nindent 14 }}
+        {{- toYaml .Values.networkPolicy.from | nindent 8 }}
+{{- end }}

@@ -1,0 +1,88 @@
+{{- $fullname := include "gpu-node-exporter.fullname" . -}}
+{{- $web := .Values.web -}}
+{{- $labels := include "gpu-node-exporter.labels" (list . dict) | fromYaml -}}
+apiVersion: v1
+kind: Pod
+metadata:
+  name: {{ printf "%s-test" ($fullname | trunc 58 | trimSuffix "-") | quote }}
+  namespace: {{ quote .Release.Namespace }}
+  labels:
+    {{- merge (include "gpu-node-exporter.testSelectorLabels" . | fromYaml) $labels | toYaml | nindent 4 }}
+  annotations:
+    helm.sh/hook: test
+    helm.sh/hook-delete-policy: before-hook-creation
+spec:
+  restartPolicy: Never
+  serviceAccountName: {{ quote $fullname }}
+  automountServiceAccountToken: false
+  {{- with .Values.imagePullSecrets }}
+  imagePullSecrets:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  # On a node that runs the exporter, which has the image already.
+  {{- with include "gpu-node-exporter.nodeSelector" . | trim }}
+  nodeSelector:
+    {{- . | nindent 4 }}
+  {{- end }}
+  {{- with include "gpu-node-exporter.affinity" . }}
+  affinity:
+    {{- . | nindent 4 }}
+  {{- end }}
+  {{- with .Values.tolerations }}
+  tolerations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  securityContext:
+    {{- toYaml .Values.podSecurityContext | nindent 4 }}
+  containers:
+    - name: test
+      {{- include "gpu-node-exporter.image" . | nindent 6 }}
+      command:
+        - python3
+        - -c
+        - {{ .Files.Get "files/scrape.py" | quote }}
+      env:
+        - name: HOST
+          value: $({{ $fullname | upper | replace "-" "_" }}_SERVICE_HOST)
+        - name: PORT
+          value: {{ int .Values.port | quote }}
+        {{- if $web.tlsSecret }}
+        - name: SERVER_NAME
+          value: {{ include "gpu-node-exporter.serverName" . | quote }}
+        {{- end }}
+      resources:
+        requests: {cpu: 10m, memory: 32Mi}
+        limits: {memory: 128Mi}
+      securityContext:
+        allowPrivilegeEscalation: false
+        readOnlyRootFilesystem: true
+        capabilities:
+          drop: [ALL]
+      volumeMounts:
+        - name: credentials
+          mountPath: /credentials
+          readOnly: true
+  volumes:
+    - name: credentials
+      {{- if or $web.tlsSecret $web.basicAuthSecret }}
+      projected:
+        defaultMode: 288  # 0440
+        sources:
+          {{- with $web.tlsSecret }}
+          - secret:
+              name: {{ quote . }}
+              items: [{key: ca.crt, path: ca.crt}]
+          {{- end }}
+          {{- with $web.clientCertificateSecret }}
+          - secret:
+              name: {{ quote . }}
+              items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]
+          {{- end }}
+          {{- with $web.basicAuthSecret }}
+          - secret:
+              name: {{ quote . }}
+              items: [{key: username, path: username}, {key: password, path: password}]
+          {{- end }}
+      {{- else }}
+      emptyDir: {}
+      {{- end }}

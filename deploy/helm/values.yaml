@@ -1,0 +1,214 @@
+image:
+  # No image is published: build the Dockerfile, and push it where your nodes can pull it.
+  repository: gpu-node-exporter
+  # The chart's appVersion if empty.
+  tag: ""
+  # sha256:..., which wins over the tag.
+  digest: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+nameOverride: ""
+fullnameOverride: ""
+# Added to every object.
+commonLabels: {}
+
+## What is exported
+
+# Simulated GPUs, on every Linux node: true, or a profile's name or path in the container.
+demo: false
+# `dcgm` adds dcgm-exporter's series.
+compat: none
+# Collectors to switch from their default, such as {processes: true, infiniband: false}.
+collectors: {}
+log:
+  level: info
+  format: text
+extraArgs: []
+extraEnv: []
+
+# Which pod holds, and which uses, each GPU. Needs the host's PID namespace, the names of the
+# kubelet's log links, and a sidecar that runs as UID 0. `enabled: false` removes all three.
+attribution:
+  enabled: true
+  podResourcesDirectory: /var/lib/kubelet/pod-resources
+  containerLogsDirectory: /var/log/containers
+  relay:
+    resources:
+      requests: {cpu: 5m, memory: 48Mi}
+      limits: {memory: 128Mi}
+    # The kubelet's socket admits only UID 0. No capability is needed.
+    securityContext:
+      runAsNonRoot: false
+      runAsUser: 0
+      allowPrivilegeEscalation: false
+      readOnlyRootFilesystem: true
+      capabilities:
+        drop: [ALL]
+
+# The host's root, read-only, for filesystem sizes and user names. It also shows the exporter every
+# world-readable file of the node. Without it there are no host_filesystem_* series or disk alerts.
+hostRoot:
+  enabled: true
+
+# While this file exists on a node, the exporter there lets go of the driver, so that a GPU can be
+# reset or the driver unloaded. Its directory is mounted read-only. Empty turns this off.
+releaseFile: /run/gpu-node-exporter/release
+
+training:
+  # A directory on each node where training jobs leave their step times. Empty turns this off.
+  directory: ""
+
+## Access
+
+port: 9842
+# Not needed for the host's network figures. It serves the port on the node's own address.
+hostNetwork: false
+
+# Names of Secrets in the release's namespace. The probes need none of them.
+web:
+  # Its key web-config.yaml is given to --web.config.file.
+  configSecret: ""
+  # Holds tls.crt, tls.key and ca.crt, which are mounted beside web-config.yaml. Setting it moves
+  # the probes, the monitor and `helm test` to HTTPS.
+  tlsSecret: ""
+  # The name in the server's certificate. FULLNAME.NAMESPACE.svc if empty.
+  serverName: ""
+  # For the monitor and `helm test`: tls.crt and tls.key.
+  clientCertificateSecret: ""
+  # For the monitor and `helm test`: username and password.
+  basicAuthSecret: ""
+
+service:
+  annotations: {}
+
+# Admits only `from` (NetworkPolicy peers) and `helm test`, and allows no outgoing connection.
+networkPolicy:
+  enabled: false
+  from: []
+
+## Prometheus and Grafana
+
+monitor:
+  # ServiceMonitor, PodMonitor, annotations (prometheus.io/* on the pods) or none. `auto` is a
+  # ServiceMonitor where the cluster has that kind, and annotations elsewhere.
+  kind: auto
+  # What your Prometheus selects monitors by, such as {release: kube-prometheus-stack}.
+  labels: {}
+  interval: 15s
+  scrapeTimeout: 10s
+  # These run after the chart's own.
+  relabelings: []
+  metricRelabelings: []
+
+prometheusRule:
+  # true, false, or `auto`: where the cluster has that kind.
+  enabled: auto
+  # What your Prometheus selects rules by.
+  labels: {}
+  # Added to every alert. An alert's own labels, such as severity, win.
+  alertLabels: {}
+  # Names of alerts to leave out.
+  disabled: []
+  # Where you publish docs/runbook.md. Each alert adds its own #anchor.
+  runbookUrl: docs/runbook.md
+  # docs/alerts.md explains each. The absolute temperatures are off at 999.
+  thresholds:
+    gpuTemperatureMarginWarning: 5
+    gpuTemperatureFallbackWarning: 85
+    gpuTemperatureAbsoluteWarning: 999
+    gpuTemperatureMarginCritical: 0
+    gpuTemperatureFallbackCritical: 90
+    gpuTemperatureAbsoluteCritical: 999
+    gpuMemoryTemperatureMarginWarning: 5
+    gpuMemoryTemperatureFallbackWarning: 90
+    gpuMemoryTemperatureMarginCritical: 0
+    gpuMemoryTemperatureFallbackCritical: 95
+    gpuThermalThrottlingRatio: 0.1
+    gpuXidCriticalSeconds: 3600
+    gpuXidWarningSeconds: 900
+    gpuPowerBrakeRatio: 0.01
+    gpuNvlinkErrors: 100
+    gpuNvlinkRecoveries: 0
+    infinibandLinkDowns: 3
+    hostDiskFillingFreeRatio: 0.2
+    hostDiskFreeRatio: 0.05
+    hostInodesFreeRatio: 0.05
+    hostMemoryAvailableRatio: 0.05
+    gpuIdleRatio: 0.01
+
+# One ConfigMap for each dashboard, for Grafana's sidecar.
+dashboards:
+  enabled: true
+  # Where the sidecar looks. The release's namespace if empty.
+  namespace: ""
+  labels:
+    grafana_dashboard: "1"
+  # Such as {grafana_folder: GPU}.
+  annotations: {}
+
+## The pod
+
+# A node with any one of these labels runs the exporter. An empty list accepts any value, and null
+# removes an entry.
+gpuNodeLabels:
+  # GPU Operator
+  nvidia.com/gpu.present: ["true"]
+  # Node Feature Discovery: by vendor, and by 3D or display class and vendor
+  feature.node.kubernetes.io/pci-10de.present: ["true"]
+  feature.node.kubernetes.io/pci-0302_10de.present: ["true"]
+  feature.node.kubernetes.io/pci-0300_10de.present: ["true"]
+  # GKE
+  cloud.google.com/gke-accelerator: []
+  # EKS: Auto Mode, Karpenter, Cluster Autoscaler
+  eks.amazonaws.com/instance-gpu-manufacturer: [nvidia]
+  karpenter.k8s.aws/instance-gpu-manufacturer: [nvidia]
+  k8s.amazonaws.com/accelerator: []
+  # AKS
+  kubernetes.azure.com/accelerator: [nvidia]
+# Replaces the affinity made from gpuNodeLabels.
+affinity: {}
+nodeSelector:
+  kubernetes.io/os: linux
+# Every taint: a node that was tainted for a GPU fault is the one that must stay watched.
+tolerations:
+  - operator: Exists
+
+runtimeClassName: ""
+priorityClassName: ""
+podLabels: {}
+podAnnotations: {}
+extraVolumes: []
+# For the exporter's container.
+extraVolumeMounts: []
+
+# A tenth of the nodes at a time, so an update takes ten rounds at any size.
+updateStrategy:
+  type: RollingUpdate
+  rollingUpdate:
+    maxUnavailable: 10%
+minReadySeconds: 5
+
+# docs/kubernetes.md has the measurements. There is no CPU limit: on a busy node, throttling would
+# make a healthy GPU look hung.
+resources:
+  requests: {cpu: 20m, memory: 96Mi}
+  limits: {memory: 512Mi}
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 19842
+  runAsGroup: 19842
+  fsGroup: 19842
+  seccompProfile:
+    type: RuntimeDefault
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+
+# Neither probe depends on a GPU. They are patient, because GPU nodes run at full load.
+startupProbe: {periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 90}
+livenessProbe: {periodSeconds: 30, timeoutSeconds: 10, failureThreshold: 4}
+readinessProbe: {periodSeconds: 15, timeoutSeconds: 10, failureThreshold: 3}

@@ -1,0 +1,245 @@
+"""What the chart renders, under Helm 3 and 4. tests/deploy/cluster runs it."""
+
+import argparse
+import json
+import tarfile
+
+import pytest
+import yaml
+
+from gpu_node_exporter.cli.options import add_options
+from gpu_node_exporter.registry import COLLECTORS
+from gpu_node_exporter.version import __version__
+from tests.deploy.chart import (
+    CHART,
+    EVERYTHING,
+    PLATFORMS,
+    WITH_OPERATOR,
+    Refused,
+    default_values,
+    render,
+    run,
+)
+from tests.support.programs import ROOT, require
+
+both_helms = pytest.mark.parametrize("helm", ["helm", "helm3"])
+DASHBOARDS = sorted((ROOT / "dashboards").glob("*.json"))
+
+
+def parsed_arguments(rendered):
+    """The container's arguments, as the exporter's own parser reads them."""
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    add_options(parser)
+    return vars(parser.parse_args(rendered.container()["args"]))
+
+
+def node_labels(rendered):
+    required = rendered.pod["affinity"]["nodeAffinity"]
+    terms = required["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
+    # Terms are alternatives, while the expressions of one term must all hold.
+    assert all(len(term["matchExpressions"]) == 1 for term in terms)
+    return {e["key"]: e.get("values") for term in terms for e in term["matchExpressions"]}
+
+
+@both_helms
+def test_lints(helm):
+    assert "0 chart(s) failed" in run(require(helm), "lint", "--strict", CHART)
+
+
+@pytest.mark.parametrize(
+    "platform", [None, *PLATFORMS], ids=lambda p: p.stem if p else "everything"
+)
+def test_helm_3_and_4_render_the_same(platform):
+    flags, values = ([f"--values={platform}"], {}) if platform else (WITH_OPERATOR, EVERYTHING)
+    old, new = (render(*flags, helm=helm, **values).objects for helm in ("helm3", "helm"))
+    assert old == new
+
+
+@both_helms
+def test_package_holds_the_linked_rules_and_dashboards(helm, tmp_path):
+    run(require(helm), "package", CHART, f"--destination={tmp_path}")
+    (package,) = tmp_path.glob("*.tgz")
+    with tarfile.open(package) as archive:
+        assert all(member.isfile() for member in archive)
+    assert render(*WITH_OPERATOR, chart=package).objects == render(*WITH_OPERATOR).objects
+
+
+def test_default_image_is_this_version():
+    assert render().container()["image"] == f"gpu-node-exporter:{__version__}"
+
+
+def test_digest_wins_over_tag():
+    digest = "sha256:" + "0" * 64
+    rendered = render(image={"repository": "r/e", "tag": "1", "digest": digest})
+    assert {container["image"] for container in rendered.pod["containers"]} == {f"r/e@{digest}"}
+
+
+def test_exporter_claims_no_gpu_but_sees_all_and_the_relay_sees_none():
+    rendered = render()
+    assert "nvidia.com" not in json.dumps(rendered.container()["resources"])
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in rendered.container()["env"]
+    assert "env" not in rendered.container("relay")
+
+
+def test_only_the_relay_has_the_kubelets_socket_and_it_has_nothing_else():
+    rendered = render(**EVERYTHING)
+    assert rendered.host_paths("relay") == {"/var/lib/kubelet/pod-resources"}
+    assert len(rendered.container("relay")["volumeMounts"]) == 2
+    assert "ports" not in rendered.container("relay")
+    assert not rendered.host_paths("relay") & rendered.host_paths()
+    assert all(mount["readOnly"] for mount in rendered.container()["volumeMounts"])
+
+
+def test_one_value_removes_all_that_attribution_needs():
+    rendered = render(attribution={"enabled": False})
+    assert rendered.pod["hostPID"] is False
+    assert [container["name"] for container in rendered.pod["containers"]] == ["exporter"]
+    assert rendered.host_paths() == {"/", "/proc", "/sys", "/run/gpu-node-exporter"}
+    assert "kubelet" not in json.dumps(rendered.pod)
+    arguments = parsed_arguments(rendered)
+    assert arguments["collector.workloads"] is arguments["collector.allocations"] is False
+
+
+def test_without_the_host_root_no_container_filesystem_passes_for_the_hosts():
+    rendered = render(hostRoot={"enabled": False})
+    assert "/" not in rendered.host_paths()
+    assert parsed_arguments(rendered)["collector.filesystem"] is False
+
+
+def test_values_become_flags_that_the_exporter_has():
+    arguments = parsed_arguments(render(**EVERYTHING))
+    expected = {
+        "listen_address": ":9400",
+        "compat": "dcgm",
+        "log_format": "json",
+        "collector.processes": True,
+        "collector.infiniband": False,
+        "training_directory": "/host/training",
+        "web_config_file": "/etc/gpu-node-exporter/web-config.yaml",
+        "gpus": "0,1",
+    }
+    assert {key: arguments[key] for key in expected} == expected
+
+
+def test_schema_knows_every_collector_and_every_value():
+    properties = json.loads((CHART / "values.schema.json").read_text())["properties"]
+    assert sorted(properties["collectors"]["propertyNames"]["enum"]) == sorted(COLLECTORS)
+    assert properties.keys() - {"global", "enabled"} == default_values().keys()
+
+
+@pytest.mark.parametrize(("value", "flag"), [(True, "true"), ("failing", "failing")])
+def test_demo_runs_anywhere_and_asks_for_no_gpu(value, flag):
+    rendered = render(demo=value)
+    assert parsed_arguments(rendered)["demo"] == flag
+    assert "affinity" not in rendered.pod
+    assert "NVIDIA_" not in json.dumps(rendered.pod)
+
+
+@both_helms
+def test_gpu_node_labels_can_be_added_and_removed(helm):
+    changes = {"nvidia.com/gpu.present": None, "example.com/gpu": [], "pool": ["a", "b"]}
+    expected = node_labels(render()) | {"example.com/gpu": None, "pool": ["a", "b"]}
+    del expected["nvidia.com/gpu.present"]
+    assert node_labels(render(helm=helm, gpuNodeLabels=changes)) == expected
+
+
+@both_helms
+def test_operator_label_can_be_swapped_for_an_older_operators(helm):
+    swap = {"nvidia.com/gpu.deploy.client": None, "nvidia.com/gpu.deploy.dcgm-exporter": "true"}
+    rendered = render(f"--values={CHART}/platforms/gpu-operator.yaml", helm=helm, nodeSelector=swap)
+    assert rendered.pod["nodeSelector"] == {
+        "kubernetes.io/os": "linux",
+        "nvidia.com/gpu.deploy.dcgm-exporter": "true",
+    }
+
+
+def test_nri_annotation_names_the_exporters_container():
+    rendered = render(f"--values={CHART}/platforms/gpu-operator-nri.yaml")
+    (key,) = (k for k in rendered.template["metadata"]["annotations"] if k.startswith("nvidia.cdi"))
+    assert rendered.container(key.partition("container.")[2]) == rendered.container()
+
+
+def test_selectors_match_the_exporter_and_not_the_test_pod():
+    rendered = render(*WITH_OPERATOR, **EVERYTHING | {"podLabels": {"app.kubernetes.io/name": "x"}})
+    exporter = rendered.template["metadata"]["labels"].items()
+    test = rendered.one("Pod")["metadata"]["labels"].items()
+    policy = rendered.one("NetworkPolicy")["spec"]
+    for selector in (
+        rendered.one("DaemonSet")["spec"]["selector"]["matchLabels"],
+        rendered.one("Service")["spec"]["selector"],
+        policy["podSelector"]["matchLabels"],
+    ):
+        assert selector.items() <= exporter
+        assert not selector.items() <= test
+    own, given = policy["ingress"][0]["from"]
+    assert own["podSelector"]["matchLabels"].items() <= test
+    assert [given] == EVERYTHING["networkPolicy"]["from"]
+
+
+def test_common_labels_reach_every_object():
+    rendered = render(*WITH_OPERATOR, **EVERYTHING)
+    assert {item["metadata"]["labels"].get("team") for item in rendered.objects} == {"ml"}
+
+
+def test_text_in_values_stays_text():
+    odd = "a: b\n- {{ .Release.Name }} \"#'"
+    rendered = render(
+        extraArgs=[odd], podAnnotations={"note": odd}, training={"directory": "/a: #b"}
+    )
+    assert rendered.container()["args"][-1] == odd
+    assert rendered.template["metadata"]["annotations"]["note"] == odd
+    assert "/a: #b" in rendered.host_paths()
+
+
+def test_each_dashboard_is_a_config_map_for_the_sidecar():
+    maps = render(dashboards={"namespace": "grafana"}).all("ConfigMap")
+    shipped = [json.loads(text) for item in maps for text in item["data"].values()]
+    assert shipped == [json.loads(path.read_text()) for path in DASHBOARDS] != []
+    assert {item["metadata"]["namespace"] for item in maps} == {"grafana"}
+    assert {item["metadata"]["labels"]["grafana_dashboard"] for item in maps} == {"1"}
+    assert not render(dashboards={"enabled": False}).all("ConfigMap")
+
+
+@both_helms
+def test_works_as_a_subchart(helm, tmp_path):
+    run(require(helm), "package", CHART, f"--destination={tmp_path}/charts")
+    (tmp_path / "Chart.yaml").write_text("{apiVersion: v2, name: parent, version: 1.0.0}")
+    values = {"global": {"a": "b"}, "gpu-node-exporter": {"compat": "dcgm"}}
+    rendered = render(*WITH_OPERATOR, helm=helm, chart=tmp_path, **values)
+    assert parsed_arguments(rendered)["compat"] == "dcgm"
+    assert rendered.rules
+
+
+MISTAKES = {
+    "atribution: {enabled: false}": "atribution",
+    "attribution: {enable: false}": "enable",
+    "attribution: {enabled: 'false'}": "enabled",
+    "demo: 'false'": "demo",
+    "collectors: {proceses: true}": "proceses",
+    "compat: dgcm": "compat",
+    "image: {tag: 1.10}": "tag",
+    "releaseFile: /release": "releaseFile",
+    "training: {directory: steps}": "directory",
+    "livenessProbe: {periodSecond: 5}": "periodSecond",
+    "monitor: {interval: 5s}": "must not exceed monitor.interval",
+    "monitor: {interval: 30s, scrapeTimeout: 1m}": "must not exceed monitor.interval",
+    "monitor: {relabelings: [{target_label: a}]}": "target_label",
+    "web: {tlsSecret: a}": "need web.configSecret",
+    "web: {basicAuthSecret: a}": "need web.configSecret",
+    "web: {configSecret: a, clientCertificateSecret: b}": "needs web.tlsSecret",
+    "networkPolicy: {enabled: true}": "networkPolicy.from",
+    "{hostNetwork: true, networkPolicy: {enabled: true, from: [{}]}}": "hostNetwork",
+    "{hostRoot: {enabled: false}, collectors: {filesystem: true}}": "needs hostRoot.enabled",
+    "{attribution: {enabled: false}, collectors: {processes: true}}": "needs attribution.enabled",
+    "prometheusRule: {thresholds: {gpuHot: 1}}": "no threshold named gpuHot",
+    "prometheusRule: {thresholds: {gpuIdle: 1}}": "no threshold named gpuIdle",
+    "prometheusRule: {thresholds: {gpuIdleRatio: 1 or up}}": "gpuIdleRatio",
+    "prometheusRule: {disabled: [GpuHot]}": "no alert named GpuHot",
+}
+
+
+@both_helms
+@pytest.mark.parametrize("values", MISTAKES)
+def test_mistake_is_refused_by_name(helm, values):
+    with pytest.raises(Refused, match=MISTAKES[values]):
+        render(*WITH_OPERATOR, helm=helm, **yaml.safe_load(values))
