@@ -62,6 +62,9 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.out, interval, tensorboard=arguments.tensorboard, settings=settings
     )
     with recorder:
+        # Ctrl-C while NVML was starting would never reach a command that starts after it.
+        if words and (number := commands.pending_end()):
+            return 128 + number
         try:
             command = Command(words) if words else None
         except OSError as error:

@@ -29,6 +29,11 @@ def next_signal(timeout: float) -> signal.struct_siginfo | None:
     return signal.sigtimedwait(_watched(), timeout)
 
 
+def pending_end() -> int | None:
+    """A signal that has asked us to end, and hasn't been taken yet."""
+    return min(ENDING & signal.sigpending(), default=None)
+
+
 def _watched() -> set[signal.Signals]:
     """Not those that we were told to ignore, as by nohup."""
     return {number for number in _WATCHED if signal.getsignal(number) is not signal.SIG_IGN}

@@ -14,7 +14,7 @@ from typing import TextIO
 from gpu_node_exporter.errors import UserError
 
 # Small enough for a batch's cells to stay in the processor's cache.
-_BATCH_CHARACTERS = 2**18
+_BATCH_CHARACTERS = 2**16
 _NOT_TEXT = {b"PK\x03\x04": "an .xlsx, .ods or .zip file", b"\xd0\xcf\x11\xe0": "an .xls file"}
 
 

@@ -97,6 +97,7 @@ class _LogReader:
                 self.take(number, [line])
             else:
                 self._tally.note(self._at(number, "left out, as it seems to be cut off"))
+        self._rows.flush()
         return self._count
 
     def _is_whole(self, line: str) -> bool:
@@ -131,7 +132,7 @@ class _LogReader:
         elif self._header_line and line.endswith(self._header_line):
             self._tally.note(self._at(number, "left out, as it was cut off by the next run"))
         elif not (
-            line.lstrip().startswith("#")
+            line.lstrip().startswith(("#", "```"))
             or not line.strip(f'{DELIMITERS} "-=\x1a')
             or (header and header.headings == self._header.headings)
         ):
@@ -145,7 +146,7 @@ class _LogReader:
         if found is None:
             number, line = next(((n, t) for n, t in enumerate(head, 1) if t.strip()), (1, ""))
             raise UserError(
-                self._at(number, f"{quoted(line)} names no known column, such as utilization.gpu")
+                self._at(number, f"{quoted(line)} names no known figure, such as utilization.gpu")
                 + "; for a log without a header, pass the query's fields as --columns"
             )
         place, header = found

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from operator import mul
 
-from gpu_node_exporter.recording.figures import PERCENT, Quantity, fixed
+from gpu_node_exporter.recording.figures import PERCENT, SCALE, Quantity, fixed
 
+# A larger table misses the processor's cache so often that parsing is faster.
+_CACHE_PAYS_UP_TO = 1000
 _MAX_CACHED = 100_000
 _MAX_GLITCHES = 100
 _MISSING = re.compile(
@@ -97,6 +101,12 @@ class Numbers(dict[str, int | None]):
         percent = quantity.units is PERCENT.units and self._unit == "%"
         self._maybe_ratios = percent and not any(map(self._above_one, head))
 
+    def read(self, cells: Sequence[str]) -> Sequence[int | None]:
+        if cells[0] == cells[-1] and cells.count(cells[0]) == len(cells):
+            return [self[cells[0]]] * len(cells)
+        varied = len(self) > _CACHE_PAYS_UP_TO and not self._maybe_ratios
+        return (varied and self._read_plain(cells)) or list(map(self.__getitem__, cells))
+
     def __missing__(self, cell: str) -> int | None:
         if len(self) > _MAX_CACHED:
             self.clear()
@@ -114,6 +124,27 @@ class Numbers(dict[str, int | None]):
         """Take an impossible reading as missing. False once there are too many to be glitches."""
         self._impossible.add(cell)
         return len(self._impossible) <= _MAX_GLITCHES
+
+    def _read_plain(self, cells: Sequence[str]) -> list[int] | None:
+        """All at once, if every cell is a possible reading in the form that nvidia-smi prints."""
+        suffix = cells[0].strip().lstrip("0123456789.")
+        size = self._quantity.units.get(suffix.strip().lower() if suffix else self._unit)
+        if size is None or self._decimal != ".":
+            return None
+        text = "\n".join([*cells, ""])
+        if suffix and text.count(f"{suffix}\n") != len(cells):
+            return None
+        text = text.replace(f"{suffix}\n", "\n")
+        if text.encode().translate(None, b"0123456789. \n"):
+            return None
+        try:
+            numbers = list(map(float, text.splitlines()))
+        except ValueError:
+            return None
+        if max(numbers) * size > self._quantity.bounds[1]:
+            return None
+        scaled = numbers if size == 1 else map(mul, numbers, repeat(size))
+        return list(map(float.__round__, map(mul, scaled, repeat(float(SCALE)))))
 
     def _place(self, cell: str) -> str:
         return f"{quoted(cell)} in column {quoted(self._heading)}"

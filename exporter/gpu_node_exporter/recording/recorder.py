@@ -15,6 +15,7 @@ from gpu_node_exporter.config import Settings, parse_gpus
 from gpu_node_exporter.errors import UserError
 from gpu_node_exporter.metrics import Snapshot
 from gpu_node_exporter.recording.figures import GPU_FIGURES, HOST_FIGURES, Figure, fixed
+from gpu_node_exporter.recording.rows import cell_text
 from gpu_node_exporter.recording.summary import Summary
 from gpu_node_exporter.recording.tally import Column, Identity, Tally
 from gpu_node_exporter.recording.writer import Writer, cells, safe_text
@@ -33,7 +34,7 @@ def add_snapshot(tally: Tally, milliseconds: int, snapshot: Snapshot) -> None:
     """Add what the files hold, rounded as they round it, so that `report` gives the same."""
     tally.host.add([milliseconds], _columns(snapshot.host, HOST_FIGURES))
     for gpu in snapshot.gpus:
-        uuid, name = (safe_text(text).removeprefix("'") for text in (gpu.uuid, gpu.name))
+        uuid, name = (cell_text(safe_text(text)) for text in (gpu.uuid, gpu.name))
         device = tally.gpu(Identity("", str(gpu.index), uuid, name))
         device.add([milliseconds], _columns(gpu, GPU_FIGURES))
 

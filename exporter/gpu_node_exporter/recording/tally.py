@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from gpu_node_exporter.recording.distribution import Distribution
 from gpu_node_exporter.recording.energy import CounterEnergy, PowerEnergy
-from gpu_node_exporter.recording.figures import ENERGY, POWER
+from gpu_node_exporter.recording.figures import ENERGY, MEMORY_TOTAL, POWER
 from gpu_node_exporter.recording.summary import GpuSummary, Stats, Summary, show_duration
 from gpu_node_exporter.recording.trace import Trace
 
@@ -86,7 +86,7 @@ class Device:
         if name not in self._distributions:
             self._distributions[name], self.traces[name] = Distribution(), Trace()
         self._distributions[name].add(values)
-        if self._traced:
+        if self._traced and name != MEMORY_TOTAL.name:
             if not ordered:
                 at, values = zip(*sorted(zip(at, values, strict=True)), strict=True)
             self.traces[name].add(at, values)
@@ -177,7 +177,7 @@ def _same_slot(a: Identity, b: Identity) -> bool:
 
 
 def _present(places: Sequence[int], column: Column) -> tuple[Sequence[int], Sequence[int]]:
-    if None not in column:
+    if all(column) or None not in column:  # The first is much faster, but stops at a zero too.
         return places, cast("Sequence[int]", column)
     kept = [place for place, value in zip(places, column, strict=True) if value is not None]
     return kept, [value for value in column if value is not None]

@@ -108,11 +108,12 @@ class Timestamps:
 
     def _parse(self, cell: str) -> int:
         try:
+            # A spreadsheet shows nvidia-smi's timestamp as `59:50.1`, and saves what it shows.
+            if re.fullmatch(r"[0-9]+:[0-9:.,]+ ?([ap]m)?", cell, re.I):
+                raise BadCell("has no date: save the whole timestamp, or delete the column")
             day, time = _split(cell)
             if time is None:
                 return self._parse_number(cell)
-            if len(day) < len("1.1.24"):
-                raise BadCell("has no date: save the whole timestamp, or delete the column")
             self.utc |= bool(time[5] or time[6])
             return _days(day, self._order) * _DAY + _time_of_day(time)
         except BadCell as cause:

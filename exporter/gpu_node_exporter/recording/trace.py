@@ -46,9 +46,8 @@ class Trace:
             slot = times[start] // self._width
             end = bisect_left(times, (slot + 1) * self._width, start)
             part = values[start:end]
-            self._put(
-                slot, Point(len(part), sum(times[start:end]), sum(part), min(part), max(part))
-            )
+            time_sum = (times[start] + times[end - 1]) * len(part) // 2
+            self._put(slot, Point(len(part), time_sum, sum(part), min(part), max(part)))
             start = end
             while len(self._points) > MAX_POINTS:
                 self._widen()

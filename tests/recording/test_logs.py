@@ -1,0 +1,261 @@
+"""nvidia-smi's logs, clean and as they are found. Expected figures are worked out by hand."""
+
+import csv
+import gzip
+import io
+import json
+import re
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import pytest
+
+import gpu_node_exporter as gne
+from gpu_node_exporter.recording.summary import Stats
+from tests.support.exporter import run_command
+
+LOG = Path(__file__).parent / "data/nvidia-smi.csv"
+CLEAN = LOG.read_text()
+HEADER, *ROWS = CLEAN.splitlines(keepends=True)
+NO_UNITS = re.sub(r"(?<=\d) (%|MiB|W)", "", CLEAN)
+MIB = 2**20
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **options):
+        path = tmp_path / "log.csv"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return gne.summarize(path, **options)
+
+    return read
+
+
+def resaved(text=NO_UNITS, cell=str, **dialect):
+    out = io.StringIO()
+    rows = csv.reader(text.splitlines(), skipinitialspace=True)
+    csv.writer(out, **dialect).writerows([map(cell, row) for row in rows])
+    return out.getvalue()
+
+
+def dated(layout):
+    def rewrite(match):
+        moment = datetime.strptime(match[0], "%Y/%m/%d %H:%M:%S.%f")
+        return layout(moment) if callable(layout) else moment.strftime(layout)
+
+    return re.sub(r"2024/\S+ [\d:.]+", rewrite, CLEAN)
+
+
+def grouped(mark):
+    return lambda cell: f"{int(cell):,}".replace(",", mark) if cell.isdigit() else cell
+
+
+def german(cell):
+    return cell.replace(".", ",") if re.fullmatch(r"\d+\.\d+", cell) else grouped(".")(cell)
+
+
+def with_line(number, line, text=CLEAN):
+    lines = text.splitlines(keepends=True)
+    return "".join([*lines[: number - 1], line, *lines[number - 1 :]])
+
+
+def test_the_clean_log():
+    summary = gne.summarize(LOG)
+    assert (summary.started, summary.duration_seconds) == ("2024-03-14T09:59:50.120", 5.003)
+    assert (summary.samples, summary.simulated, summary.notes) == (6, False, ())
+    first, second = summary.gpus
+    assert (first.id, first.name, second.id) == ("0", "NVIDIA H100 80GB HBM3", "1")
+    assert first.figures["utilization_ratio"] == Stats(6, 0.6, 0.65, 1.0, 1.0)
+    assert first.figures["memory_used_bytes"].max == 20480 * MIB
+    assert first.figures["temperature_celsius"].p95 == 61.75
+    assert "fan_speed_ratio" not in first.figures
+    assert second.figures["power_watts"] == Stats(6, 350, 350, 575, 600)
+    assert second.energy_joules == 150 + 250 + 350 + 450 + 550
+
+
+SAME = {
+    "no units": NO_UNITS,
+    "repeated headers": "".join(HEADER + a + b for a, b in zip(ROWS[::2], ROWS[1::2], strict=True)),
+    "units in one run only": HEADER + "".join(ROWS[:4] + NO_UNITS.splitlines(True)[5:]),
+    "no last line end": CLEAN.rstrip(),
+    "windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "powershell": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 without a mark": CLEAN.encode("utf-16-be"),
+    "old mac": CLEAN.replace("\n", "\r"),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "zeros after a crash": CLEAN + "\0" * 4096,
+    "blank rows": with_line(4, "\n,,,,,,,,,\n") + "\n\n",
+    "trailing commas": CLEAN.replace("\n", ",\n"),
+    "all quoted": resaved(quoting=csv.QUOTE_ALL),
+    "tabs": resaved(delimiter="\t"),
+    "german": resaved(cell=german, delimiter=";"),
+    "german, quoted": resaved(cell=german),
+    "thousands": resaved(cell=grouped(",")),
+    "french thousands": resaved(cell=grouped("\u202f"), delimiter=";"),
+    "percent cells": CLEAN.replace(" %", ".00%"),
+    "each line in one cell": "".join(f'"{line}"\n' for line in CLEAN.splitlines()),
+    "latin-1 degrees": CLEAN.replace("temperature.gpu", "Temp (°C)").encode("latin-1"),
+    "other n/a": CLEAN.replace("[N/A]", "[Not Supported]", 3).replace("[N/A]", "#N/A", 3),
+    "newest first": HEADER + "".join(reversed(ROWS)),
+    "sorted by gpu": HEADER + "".join(ROWS[::2] + ROWS[1::2]),
+    "iso": dated("%Y-%m-%dT%H:%M:%S.%f"),
+    "us dates": dated("%m/%d/%Y %I:%M:%S.%f %p"),
+    "day first": dated("%d.%m.%y %H:%M:%S.%f"),
+    "month names": dated("%d-%b-%Y %H:%M:%S.%f"),
+    "serial dates": dated(lambda t: f"{(t - datetime(1899, 12, 30)) / timedelta(1):.10f}"),
+    "date and time apart": dated("%Y-%m-%d,%H:%M:%S.%f").replace("timestamp", "Date,Time"),
+    "hand-written header": "time,GPU ID,GPU Name,gpu_util,mem_util,Used memory (MB),"
+    "memoryTotalMiB,temp,fan,Power\n" + "".join(ROWS),
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_other_forms_give_the_clean_result(read, form):
+    assert read(SAME[form]) == gne.summarize(LOG)
+
+
+NOTED = {
+    "line 3: the lines before": "GPU utilization\nrun 7,,\n" + CLEAN,
+    "line 2: the lines before": "sep=;\n" + resaved(delimiter=";"),
+    "line 14: left out, as it seems to be cut off": CLEAN + ROWS[0][:-6],
+    "line 6: left out, as it was cut off by the next run": with_line(6, ROWS[0][:30] + HEADER),
+    "line 5: nvidia-smi said 'Unable": with_line(5, "Unable to determine the device handle\n"),
+    "aren't summarized: pstate": CLEAN.replace("\n", ", P0\n").replace("P0", "pstate", 1),
+}
+
+
+@pytest.mark.parametrize("note", NOTED)
+def test_what_is_left_out_is_noted(read, note):
+    summary = read(NOTED[note])
+    assert summary.gpus == gne.summarize(LOG).gpus
+    assert [note in text for text in summary.notes] == [True]
+
+
+@pytest.mark.parametrize("text", [CLEAN, NO_UNITS])
+def test_a_last_line_torn_anywhere_never_gives_a_wrong_figure(read, text):
+    before, last = text[:-1].rsplit("\n", 1)
+    expected = read(before + "\n").gpus
+    for length in range(1, len(last)):
+        summary = read(f"{before}\n{last[:length]}")
+        assert summary.gpus == expected
+        assert "line 13" in summary.notes[0]
+
+
+REFUSED = {
+    r"line 4: it has 3 fields, and the header has 10": with_line(4, ROWS[0][:35] + "\n"),
+    r"line 2: 'hot' in column 'temperature.gpu' is not a number": CLEAN.replace(" 33,", " hot,"),
+    r"line 2: '4 W' in column 'memory.used \[MiB\]' has a unit": CLEAN.replace(" 4 MiB", " 4 W"),
+    r"line 14: 'Mean' is not a date": CLEAN + "Mean" + ROWS[0][23:],
+    r"line 14: a header with other columns": CLEAN + "index, power.draw [W]\n0, 5 W\n",
+    r"line 3: a quote is never closed": with_line(3, ROWS[0].replace("NVIDIA", '"NVIDIA')),
+    r"line 2: .*--date-order": dated("03/04/2024 %H:%M:%S"),
+    r"line 2: the timestamp '59:50.120000' has no date": dated("%M:%S.%f"),
+    r"line 2: .*rounded by a spreadsheet": dated("1.71041E+09"),
+    r"line 2: '19.818' .*--decimal": "gpu;memory.used\n0;19.818\n",
+    r"line 3: '0.45' .*percentage or a ratio": "gpu,utilization.gpu [%]\n0,1\n0,0.45\n",
+    r"line 1: the columns 'util' and 'GPU util' both": "gpu,util,GPU util\n0,1,2\n",
+    r"line 1: .*--columns": "".join(ROWS),
+    r"line 2: .*--gpu-count": re.sub(r", (index|0|1),", ",", CLEAN),
+    r"line 2: '' doesn't say which GPU": "gpu,util\n,5\n",
+    r"line 1026: more than 1024 GPUs": "index,util\n" + "".join(f"{n},5\n" for n in range(2000)),
+    r"line 102: .*unit in its heading": "gpu,mem\n" + "".join(f"0,{n}e9\n" for n in range(1, 200)),
+    r"line 1 is too long": "x" * 200_000,
+    r"save it as CSV": b"PK\x03\x04....",
+    r"ended before": gzip.compress(CLEAN.encode())[:-20],
+    r"has no complete sample": HEADER,
+    r"is empty": "",
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_the_rest_is_refused_with_the_line_and_the_cause(read, message):
+    with pytest.raises(gne.UserError, match=message):
+        read(REFUSED[message])
+
+
+def test_options_say_what_a_log_cannot(read):
+    clean = gne.summarize(LOG)
+    assert read("".join(ROWS), columns=HEADER.split(",")) == clean
+    assert read("a,b,c,d,e,f,g,h,i,j\n" + "".join(ROWS), columns=HEADER.split(",")) == clean
+    assert read(re.sub(r", (index|0|1),", ",", CLEAN), gpu_count=2) == clean
+    assert read(dated("03/04/2024 %H:%M"), date_order="dmy").started == "2024-04-03T09:59:00.000"
+    (gpu,) = read("gpu;memory.used\n0;19.818\n", decimal=",").gpus
+    assert gpu.figures["memory_used_bytes"].max == 19818 * MIB
+    skipped = read(with_line(4, "oops\n"), skip_bad_lines=True)
+    assert skipped.gpus == clean.gpus
+    assert "line 4: left out: it has 1 fields" in skipped.notes[0]
+
+
+def test_a_hand_written_header(read):
+    summary = read(
+        "timestamp,gpu_id,utilization,memory\n"
+        "Fri Mar  1 12:00:00 UTC 2024,0,10,2048\n"
+        "Fri Mar  1 12:00:00 UTC 2024,1,[N/A],0\n"
+        "1709294405,0,30,2048\n"
+        "2024-03-01T13:00:05+01:00,1,80,0\n"
+    )
+    assert [gpu.figures["utilization_ratio"].mean for gpu in summary.gpus] == [0.2, 0.8]
+    assert (summary.started, summary.duration_seconds) == ("2024-03-01T12:00:00.000Z", 5)
+    assert summary.energy_joules is None
+    assert summary.notes == ("the column 'memory' is read as Memory used, in MiB",)
+
+
+def test_an_impossible_reading_costs_only_itself(read):
+    summary = read(CLEAN.replace(" 90 %", " 808334905 %"))
+    assert summary.gpus[0].figures["utilization_ratio"] == Stats(5, 0.54, 0.4, 1, 1)
+    assert summary.gpus[0].figures["power_watts"].samples == 6
+    assert "line 10: '808334905 %'" in summary.notes[0]
+
+
+def test_gpus_are_followed_by_uuid_and_told_apart_by_node(read):
+    text = "index,uuid,util\n0,GPU-a,10\n1,GPU-b,20\n1,[GPU is lost],[N/A]\n0,GPU-b,40\n"
+    found = {g.uuid: g.figures["utilization_ratio"].mean for g in read(text).gpus}
+    assert found == {"GPU-a": 0.1, "GPU-b": 0.3}
+    nodes = read("host,index,util\nn10,0,1\nn9,0,2\n").gpus
+    assert [gpu.label for gpu in nodes] == ["n9 GPU 0", "n10 GPU 0"]
+
+
+def power_log(seconds, watts=lambda second: "100"):
+    return "timestamp,index,power.draw\n" + "".join(f"{1.7e9 + s},0,{watts(s)}\n" for s in seconds)
+
+
+def test_energy_leaves_out_a_gap_and_a_clock_that_was_set_back(read):
+    for jump in (86400, -3600):
+        summary = read(power_log([*range(11), *range(jump, jump + 11)]))
+        assert summary.energy_joules == 2000
+        assert "that its energy omits" in summary.notes[0]
+
+
+def test_shuffled_rows_have_figures_but_no_energy(read):
+    summary = read(power_log([n * 37 % 101 for n in range(101)]))
+    assert (summary.energy_joules, summary.gpus[0].figures["power_watts"].mean) == (None, 100)
+    assert "aren't in order of time" in summary.notes[0]
+
+
+@pytest.mark.parametrize("unit", ["", " W"])
+def test_a_long_log_with_varied_values(read, unit):
+    """Long enough for several batches, and for the path that parses a column at once."""
+    odd = {20_000: "[N/A]", 25_000: "99999", 30_000: "300000 mW"}
+    text = power_log(range(40_001), lambda s: odd.get(s, f"{s / 100:.2f}{unit}"))
+    (gpu,) = read(text).gpus
+    assert gpu.figures["power_watts"].samples == 39_999
+    assert gpu.figures["power_watts"].mean == (40_001 * 200 - 200 - 250) / 39_999
+    assert gpu.energy_joules == 40_000 * 200
+    with pytest.raises(gne.UserError, match="line 35002: '1_0"):
+        read(text.replace(",350.00", ",1_0"))
+
+
+def test_the_command_reads_a_pipe_and_prints_notes_apart():
+    done = run_command("report", "/dev/stdin", "--json", input=CLEAN + "2024/03")
+    assert json.loads(done.stdout)["gpus"][1]["energy_joules"] == 1750
+    assert done.stderr == "Note: /dev/stdin: line 14: left out, as it seems to be cut off\n"
+
+
+def test_the_command_prints_the_summary_or_one_line(tmp_path):
+    lines = [" ".join(line.split()) for line in run_command("report", LOG).stdout.splitlines()]
+    assert "GPU 1: NVIDIA H100 80GB HBM3, 79.65 GiB, energy 0.49 Wh" in lines
+    assert "Power W 350.0 350.0 575.0 600.0 6" in lines
+    for path, cause in ((tmp_path / "absent", "No such file"), (tmp_path, "not a recording")):
+        done = run_command("report", path)
+        assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+        assert cause in done.stderr

@@ -1,0 +1,75 @@
+import re
+import shutil
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from tests.support.exporter import run_command
+
+DATA = Path(__file__).parent / "data"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.source, self.tags, self.texts = path.read_text(), [], []
+        self.feed(self.source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+    def lines(self):
+        """Each drawn line's points."""
+        paths = (found["d"] for _, found in self.tags if found.get("class") == "line")
+        return [
+            [(float(x), float(y)) for x, y in re.findall(r"([\d.]+),([\d.]+)", d)] for d in paths
+        ]
+
+
+def page_of(folder, text):
+    (folder / "log.csv").write_text(text)
+    assert run_command("report", folder / "log.csv", "--html").returncode == 0
+    return Page(folder / "log.csv.html")
+
+
+def test_a_recordings_page_has_its_plots_and_needs_nothing_else(tmp_path):
+    folder = shutil.copytree(DATA / "version-1", tmp_path / "run")
+    run_command("report", folder, "--html")
+    page = Page(folder / "report.html")
+    titles = {"Utilization (%)", "Memory used (GiB)", "Temperature (C)", "Power (W)", "CPU (%)"}
+    assert titles | {"GPU 1", "The GPU figures are simulated.", "p95"} <= set(page.texts)
+    assert not [found for _, found in page.tags if found.keys() & {"src", "href"}]
+    assert not re.search(r"<script|url\(|@import", page.source)
+
+
+def test_a_line_follows_the_values_and_breaks_at_a_gap(tmp_path):
+    values = {0: 0, 1: 50, 2: 100, 3: 100, 49: 0, 50: 0}
+    rows = "".join(f"{1_700_000_000 + second},0,{value}\n" for second, value in values.items())
+    before, after = page_of(tmp_path, f"timestamp,index,utilization\n{rows}").lines()
+    (left, bottom), (second, middle), (_, top), _ = before
+    assert top < middle == (top + bottom) / 2
+    assert (second - left) / (after[-1][0] - left) == pytest.approx(1 / 50, rel=0.01)
+
+
+@pytest.mark.parametrize("rows", ["0,0\n", "0,-5\n0,20\n", "0,[N/A]\n"])
+def test_a_log_without_times_or_with_hardly_anything(tmp_path, rows):
+    assert len(page_of(tmp_path, f"index,temperature\n{rows}").lines()) == ("N/A" not in rows)
+
+
+def test_text_from_a_log_stays_text(tmp_path):
+    text = "</style><script>alert(1)</script>"
+    page = page_of(tmp_path, f"index,name,utilization,{text}\n{text},{text},5,x\n")
+    assert "script" not in [tag for tag, _ in page.tags]
+    assert f"GPU {text}: {text}" in page.texts
+
+
+@pytest.mark.parametrize("target", ["log.csv", "other.csv", "absent/page.html"])
+def test_a_page_never_replaces_a_log(tmp_path, target):
+    logs = [shutil.copy(DATA / "nvidia-smi.csv", tmp_path / n) for n in ("log.csv", "other.csv")]
+    done = run_command("report", "log.csv", "--html", target, cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("\n")) == (2, 1)
+    assert all(log.read_text().startswith("timestamp") for log in logs)

@@ -1,0 +1,158 @@
+import os
+import stat
+import time
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+
+import gpu_node_exporter as gne
+from gpu_node_exporter.training import steps
+from gpu_node_exporter.training.ticker import ticks
+from tests.support.exporter import Metrics
+from tests.support.programs import eventually
+from tests.training.support import run_script
+
+
+class Clock:
+    now = 0.0
+
+    def __call__(self):
+        return self.now
+
+    def advance(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    stand_in = SimpleNamespace(perf_counter=clock, time=time.time)
+    monkeypatch.setattr("gpu_node_exporter.training.timer.time", stand_in)
+    return clock
+
+
+def run(timer, clock, count, inside=1, between=3, stage="train"):
+    for _ in range(count):
+        clock.advance(between)
+        with timer.step(stage):
+            clock.advance(inside)
+
+
+def test_time_inside_and_between_steps(clock):
+    timer = gne.StepTimer()
+    assert (timer.totals().waiting_ratio, timer.totals().as_dict()) == (None, {})
+    run(timer, clock, 4)
+    assert timer.totals() == (4, 4, 9)
+    assert timer.last.as_dict() == {
+        "step/intra_seconds": 1,
+        "step/inter_seconds": 3,
+        "step/waiting_ratio": 0.75,
+    }
+    assert str(timer) == "train: 4 steps, 1000.0 ms inside and 2250.0 ms between (69% waiting)"
+
+
+def test_validation_a_pause_and_a_failed_step_are_not_waiting(clock):
+    timer = gne.StepTimer()
+    run(timer, clock, 2)
+    run(timer, clock, 2, between=50, stage="validate")
+    run(timer, clock, 1, between=100)
+    timer.pause()
+    run(timer, clock, 1, between=100)
+    with pytest.raises(MemoryError), timer.step():
+        raise MemoryError
+    run(timer, clock, 1, between=100)
+    assert timer.totals() == (5, 5, 3)
+    assert timer.totals("validate") == (2, 2, 50)
+
+
+def test_waiting_for_the_gpu_counts_as_inside(clock):
+    timer = gne.StepTimer(synchronize=lambda: clock.advance(10))
+    run(timer, clock, 2)
+    assert timer.totals() == (2, 22, 3)
+
+
+@pytest.mark.parametrize("options", [{"job_name": "a\nb"}, {"job_name": "x" * 129}, {"rank": -1}])
+def test_what_the_exporter_would_refuse_is_refused_at_once(options):
+    with pytest.raises(gne.UserError, match=next(iter(options))):
+        gne.StepTimer(**options)
+
+
+def test_stages_are_bounded(clock):
+    timer = gne.StepTimer()
+    for number in range(steps.MAX_STAGES):
+        run(timer, clock, 1, stage=f"epoch {number}")
+    with pytest.raises(gne.UserError, match="at most 8 stages"):
+        timer.begin("another")
+
+
+def test_publishing_into_a_registry(clock):
+    registry = CollectorRegistry()
+    with gne.StepTimer(registry=registry, job_name='say "hi"', rank=3) as timer:
+        run(timer, clock, 4)
+        metrics = Metrics(generate_latest(registry).decode())
+        with pytest.raises(gne.UserError, match="already"):
+            gne.StepTimer(registry=registry)
+    labels = {"job_name": 'say "hi"', "rank": 3, "stage": "train"}
+    assert metrics.value("training_steps_total", **labels) == 4
+    assert metrics.by("phase", "training_step_seconds_total", **labels) == {"intra": 4, "inter": 9}
+    assert generate_latest(registry) == b""
+
+
+def test_a_job_that_just_ends_leaves_its_totals_readable_by_the_exporter(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        os.umask(0o077)
+        timer = gne.StepTimer()
+        for _ in range(5):
+            with timer.step():
+                pass
+        """,
+        GPU_NODE_EXPORTER_TRAINING_DIRECTORY=str(tmp_path),
+        SLURM_JOB_ID="77",
+        RANK="6",
+    )
+    (path,) = tmp_path.glob(f"*{steps.SUFFIX}*")
+    job = steps.decode(path.read_bytes())
+    assert (job.job_name, job.rank, job.stages["train"].steps) == ("job-77", 6, 5)
+    assert path.stat().st_mode & stat.S_IROTH
+
+
+def test_a_missing_folder_is_one_warning_until_it_appears(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("gpu_node_exporter.training.publish.INTERVAL_SECONDS", 0.01)
+    with gne.StepTimer(directory=tmp_path / "later"):
+        eventually(lambda: caplog.records)
+        time.sleep(0.1)
+        (tmp_path / "later").mkdir()
+        path = eventually(lambda: next((tmp_path / "later").glob(f"*{steps.SUFFIX}"), None))
+        # A job that takes no step is still alive, and no read ever finds a part of a file.
+        written = path.stat().st_mtime
+        eventually(
+            lambda: steps.decode(path.read_bytes()) and path.stat().st_mtime > written + 0.3,
+            interval=0,
+        )
+    assert [record.levelname for record in caplog.records] == ["WARNING"]
+
+
+def test_a_job_deletes_the_files_of_long_dead_jobs_only(tmp_path):
+    ages = {"dead.steps.json": 3600, "dead.steps.json.1.tmp": 3600, "live.steps.json": 5, "x": 3600}
+    for name, age in ages.items():
+        (tmp_path / name).touch()
+        os.utime(tmp_path / name, (time.time() - age,) * 2)
+    gne.StepTimer(directory=tmp_path).close()
+    eventually(lambda: {p.name for p in tmp_path.iterdir()} & {*ages} == {"live.steps.json", "x"})
+
+
+def test_the_schedule_neither_drifts_nor_bursts():
+    clock, seen = Clock(), []
+
+    def wait(seconds):
+        clock.advance(seconds + 0.004)
+        return len(seen) == 10_000
+
+    for _ in ticks(1.0, wait, clock):
+        seen.append(round(clock.now, 2))
+        clock.advance(3.5 if len(seen) == 3 else 0.3)
+    assert seen[:5] == [0, 1, 2, 6, 7]
+    assert seen[-1] == 10_002
