@@ -81,13 +81,16 @@ groups:
             {{ $value }} °C.
           runbook_url: docs/runbook.md#gpumemorytemperaturecritical
 
-      # The seconds counter sees what happens between scrapes. The gauge covers drivers without it.
+      # The seconds counter sees what happens between scrapes. The gauge covers drivers without it,
+      # and the first minutes of a series, when rate() comes out low.
       - alert: GpuThermalThrottling
         expr: |
           max without (reason) (
             rate(gpu_throttle_seconds_total{reason=~"sw_thermal|hw_thermal|thermal"}[5m])
+              > 0.1 # threshold: gpuThermalThrottlingRatio
             or avg_over_time(gpu_throttle_active{reason=~"sw_thermal|hw_thermal"}[5m])
-          ) > 0.1 # threshold: gpuThermalThrottlingRatio
+              > 0.1 # threshold: gpuThermalThrottlingRatio
+          )
         for: 5m
         labels:
           severity: warning
@@ -273,8 +276,10 @@ groups:
         expr: |
           max without (reason) (
             rate(gpu_throttle_seconds_total{reason="power_brake"}[5m])
+              > 0.01 # threshold: gpuPowerBrakeRatio
             or avg_over_time(gpu_throttle_active{reason="power_brake"}[5m])
-          ) > 0.01 # threshold: gpuPowerBrakeRatio
+              > 0.01 # threshold: gpuPowerBrakeRatio
+          )
         for: 5m
         labels:
           severity: warning

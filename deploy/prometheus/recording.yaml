@@ -75,11 +75,13 @@ groups:
           )
 
       # Slurm doesn't tell us what it allocated, so a job counts from its first GPU process.
+      # Some drivers give a process's utilization and not its memory.
       - record: workload:gpu_allocated:info
         expr: |
           group by (job, instance, node, gpu, gpu_instance, namespace, pod) (gpu_allocation_info)
           or group by (job, instance, node, gpu, gpu_instance, slurm_job, user) (
             gpu_workload_memory_used_bytes{slurm_job!=""}
+            or gpu_workload_utilization_ratio{slurm_job!=""}
           )
 
       # Who pays for a slice: those it was allocated to, or else whoever has a process on it.
@@ -88,7 +90,7 @@ groups:
           workload:gpu_allocated:info
           or on (job, instance, gpu, gpu_instance)
             group by (job, instance, node, gpu, gpu_instance, namespace, pod, slurm_job, user) (
-              gpu_workload_memory_used_bytes
+              gpu_workload_memory_used_bytes or gpu_workload_utilization_ratio
             )
 
       # Those who share a slice hold equal parts of it.

@@ -208,6 +208,22 @@ tests:
               <<: *GpuThermalThrottling
               description: Heat holds back the clocks of GPU 2 on n1 100% of the time.
 
+  - name: GpuThermalThrottling fires on time for a GPU that was throttled from the first scrape
+    interval: 10s
+    input_series:
+      - series: gpu_throttle_seconds_total{instance="n1", gpu="0", reason="hw_thermal"}
+        values: _x5 0+10x40
+      - series: gpu_throttle_active{instance="n1", gpu="0", reason="hw_thermal"}
+        values: _x5 1x40
+    alert_rule_test:
+      - alertname: GpuThermalThrottling
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: n1, gpu: "0"}
+            exp_annotations:
+              <<: *GpuThermalThrottling
+              description: Heat holds back the clocks of GPU 0 on n1 100% of the time.
+
   - name: GpuThermalThrottling is quiet under a power cap, on old throttling and on a little
     interval: 1m
     input_series:

@@ -1,0 +1,64 @@
+"""Real exporters on simulated GPUs, scraped by a real Prometheus with the shipped rules."""
+
+import contextlib
+from pathlib import Path
+
+import yaml
+
+from tests.host.fake_host import FakeHost
+from tests.support.exporter import Exporter
+from tests.support.programs import ROOT, require
+from tests.support.prometheus import Prometheus
+
+FOLDER = ROOT / "deploy" / "prometheus"
+RULE_FILES = [str(FOLDER / "recording.yaml"), str(FOLDER / "alerts.yaml")]
+SCRAPE_SECONDS = 2
+
+_GROUPS = [group for f in RULE_FILES for group in yaml.safe_load(Path(f).read_bytes())["groups"]]
+GROUPS = {group["name"]: group["rules"] for group in _GROUPS}
+RULES = [rule for group in _GROUPS for rule in group["rules"]]
+ALERTS = {rule["alert"]: rule for rule in RULES if "alert" in rule}
+RECORDS = {rule["record"]: rule for rule in RULES if "record" in rule}
+
+
+class Lab(contextlib.ExitStack):
+    """Add nodes, then start a Prometheus. Leaving the context stops them all."""
+
+    def __init__(self, folder):
+        require("prometheus")
+        super().__init__()
+        self._folder = folder
+        self._targets = []
+        self.hosts = {}
+
+    def folder(self, name):
+        (self._folder / name).mkdir(exist_ok=True)
+        return self._folder / name
+
+    def add_node(self, name, profile, *flags, labels=None):
+        """An exporter on a made-up host, with InfiniBand and pressure figures."""
+        self.hosts[name] = host = FakeHost(self.folder(name))
+        exporter = Exporter(self.folder(name), f"--demo={profile}", *host.flags, *flags)
+        self.enter_context(exporter)
+        exporter.scrape_until(lambda m: not m.select("gpu_driver_status", status="starting"), 120)
+        self.add_target(exporter.address, {"instance": name} if labels is None else labels)
+        return exporter
+
+    def add_target(self, address, labels):
+        self._targets.append({"targets": [address], "labels": labels})
+
+    def start_prometheus(
+        self, name="server", rule_files=RULE_FILES, scrape_seconds=SCRAPE_SECONDS, **config
+    ):
+        job = {
+            "job_name": "gpu-node-exporter",
+            "scrape_interval": f"{scrape_seconds}s",
+            "static_configs": self._targets,
+        }
+        server = Prometheus(self.folder(name), [job], rule_files=rule_files, **config)
+        return self.enter_context(server)
+
+
+def rule_errors(prometheus):
+    rules = [rule for group in prometheus.api("rules")["groups"] for rule in group["rules"]]
+    return {rule["name"]: rule.get("lastError") for rule in rules if rule["health"] != "ok"}

@@ -1,0 +1,135 @@
+"""The rule files, their promtool tests and their documents, held in step."""
+
+import re
+import subprocess
+from collections import defaultdict
+
+import pytest
+import yaml
+
+from dashboards.promql import metric_names
+from gpu_node_exporter import catalogue
+from gpu_node_exporter.gpu.xid_codes import XIDS
+from gpu_node_exporter.registry import COLLECTORS
+from tests.alerts.lab import ALERTS, FOLDER, GROUPS, RECORDS, RULE_FILES, RULES
+from tests.dashboards.grafana import BOARDS, panels
+from tests.support.programs import ROOT, require
+
+TEST_FILES = sorted((FOLDER / "tests").glob("*.yaml"))
+CASES = [case for path in TEST_FILES for case in yaml.safe_load(path.read_bytes())["tests"]]
+each_alert = pytest.mark.parametrize("alert", ALERTS)
+
+
+def document(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def table_rows(text):
+    return [[c.strip() for c in line.split("|")[1:-1]] for line in re.findall(r"(?m)^\|.*", text)]
+
+
+def promtool(*arguments):
+    done = subprocess.run([require("promtool"), *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def inputs_of(expression):
+    """The exporter's metrics that an expression reads, also through recording rules."""
+    names = metric_names(expression)
+    return names.union(*(inputs_of(RECORDS[name]["expr"]) for name in names & RECORDS.keys()))
+
+
+def test_promtool_accepts_the_rules():
+    promtool("check", "rules", *RULE_FILES)
+
+
+@pytest.mark.parametrize("path", TEST_FILES, ids=lambda path: path.stem)
+def test_promtool_tests_pass(path):
+    promtool("test", "rules", path)
+
+
+@each_alert
+def test_each_alert_has_a_case_that_fires_and_one_that_stays_quiet(alert):
+    fired = set()
+    for case in CASES:
+        checks = [c for c in case.get("alert_rule_test", []) if c["alertname"] == alert]
+        given = {series["series"].partition("{")[0] for series in case["input_series"]}
+        # Silence without the alert's own metrics would prove nothing.
+        if checks and given & inputs_of(ALERTS[alert]["expr"]):
+            fired.add(any(check["exp_alerts"] for check in checks))
+    assert fired == {True, False}
+
+
+def test_each_recording_rule_is_tested():
+    checks = [check for case in CASES for check in case.get("promql_expr_test", [])]
+    tested = set().union(*(inputs_of(check["expr"]) for check in checks if check["exp_samples"]))
+    assert RECORDS.keys() - tested == set()
+
+
+def test_a_recording_rule_reads_only_rules_above_it_in_its_group():
+    for rules in GROUPS.values():
+        above = set()
+        for rule in (rule for rule in rules if "record" in rule):
+            assert metric_names(rule["expr"]) & RECORDS.keys() <= above, rule["record"]
+            above.add(rule["record"])
+
+
+def test_rules_and_dashboards_name_only_metrics_and_labels_that_exist():
+    labels = {"up": set(), "ALERTS": {"alertstate", "severity"}} | {n: set() for n in RECORDS}
+    for spec in catalogue.specs():
+        labels[spec.name + ("_bucket" if spec.histogram else "")] = set(spec.labels)
+    expressions = [rule["expr"] for rule in RULES]
+    expressions += [t["expr"] for board in BOARDS for p in panels(board) for t in p["targets"]]
+    for expression in expressions:
+        assert metric_names(expression) - labels.keys() == set()
+        for name, matchers in re.findall(r'([\w:]+)\{((?:"[^"]*"|[^"}])*)\}', expression):
+            matched = set(re.findall(r'(\w+)[=!~]+"[^"]*"', matchers)) - {"job", "instance"}
+            assert matched - {"gpu"} <= labels[name], name
+
+
+def test_a_dead_driver_explains_exactly_the_collectors_that_need_it():
+    expression = ALERTS["GpuExporterCollectorFailing"]["expr"]
+    pattern = re.search(r'collector=~"(.*?)"', expression)[1]
+    explained = {name for name in COLLECTORS if re.fullmatch(pattern, name)}
+    assert explained == {name for name, entry in COLLECTORS.items() if entry.source != "host"}
+
+
+@each_alert
+def test_each_alert_points_to_a_whole_runbook_entry(alert):
+    assert ALERTS[alert]["annotations"]["runbook_url"] == f"docs/runbook.md#{alert.lower()}"
+    entry = re.search(rf"(?ms)^### {alert}\n(.*?)(?=^#|\Z)", document("runbook.md"))
+    assert entry
+    assert re.findall(r"\*\*(\w+):\*\*", entry[1]) == ["Meaning", "Impact", "Check", "Fix"]
+
+
+def test_the_runbook_has_no_entry_for_an_alert_that_is_gone():
+    assert set(re.findall(r"(?m)^### (\w+)$", document("runbook.md"))) == ALERTS.keys()
+
+
+def test_the_runbook_gives_each_xid_as_the_exporter_knows_it():
+    documented = {}
+    for codes, *facts in table_rows(document("runbook.md").partition("## Xid codes")[2])[2:]:
+        first, _, last = codes.partition(" to ")
+        documented |= dict.fromkeys(range(int(first), int(last or first) + 1), tuple(facts))
+    assert documented == {code: tuple(xid) for code, xid in XIDS.items()}
+
+
+def test_the_manual_lists_each_alert_with_its_severity_and_delay():
+    rows = table_rows(document("alerts.md"))
+    listed = {m[1]: row[1:3] for row in rows if (m := re.match(r"\[(\w+)\]", row[0]))}
+    assert listed == {n: [r["labels"]["severity"], r.get("for", "0")] for n, r in ALERTS.items()}
+
+
+def test_the_manual_lists_each_threshold_with_its_one_default():
+    defaults = defaultdict(set)
+    for rule in RULES:
+        marked = re.findall(r"(?m) ([\d.]+) # threshold: (\w+)$", rule["expr"])
+        assert len(marked) == rule["expr"].count("#")
+        for number, name in marked:
+            defaults[name].add(number)
+    rows = table_rows(document("alerts.md").partition("## Thresholds")[2].partition("\n## ")[0])
+    assert {name.strip("`"): {default} for name, default, _ in rows[2:]} == defaults
+
+
+def test_the_manual_names_each_recording_rule():
+    assert set(re.findall(r"`(\w+:\w+:\w+)`", document("alerts.md"))) == RECORDS.keys()
