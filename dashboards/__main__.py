@@ -1,17 +1,19 @@
 """Write each dashboard's JSON."""
 
+import argparse
 from pathlib import Path
 
 from dashboards import fleet, gpu, node, workloads
-from dashboards.board import Board
-
-FOLDER = Path(__file__).parent
-BOARDS: tuple[Board, ...] = (fleet.BOARD, node.BOARD, gpu.BOARD, workloads.BOARD)
 
 
 def main() -> None:
-    for board in BOARDS:
-        (FOLDER / f"{board.name}.json").write_text(board.to_json(), encoding="utf-8")
+    parser = argparse.ArgumentParser(prog="python -m dashboards", description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent, metavar="DIR")
+    folder = parser.parse_args().out
+    if not folder.is_dir():
+        parser.error(f"{folder} is not a directory")
+    for board in (fleet.BOARD, node.BOARD, gpu.BOARD, workloads.BOARD):
+        (folder / f"{board.name}.json").write_text(board.to_json(), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -90,6 +90,9 @@ def _complete(document: dict[str, Any]) -> None:
     for number, panel in enumerate(document["panels"], start=1):
         panel["id"] = number
         panel.get("options", {}).pop("footer", None)
+    for link in document["links"]:
+        # The SDK's default hides the links in a menu.
+        del link["placement"]
     for variable in document["templating"]["list"]:
         for key in ("auto", "auto_count", "auto_min"):
             variable.pop(key, None)

@@ -200,7 +200,7 @@ class Table(Panel):
             panel.sort_by([order.desc(self.sort.startswith("-"))])
         if self.min_step:
             panel.interval(self.min_step).max_data_points(2000)
-        return panel.filterable(True)
+        return panel.filterable(True).cell_options(options.TableAutoCellOptions())
 
     def _layout(self) -> dict[str, object]:
         letters = ascii_uppercase[: len(self.columns)]

@@ -1,0 +1,54 @@
+// Runs Grafana's own packages for the tests: `node grafana.cjs COMMAND`, JSON in and out.
+const fs = require("fs");
+const path = require("path");
+
+const TYPES = path.join(__dirname, "node_modules/@grafana/schema/dist/types/raw");
+
+function loadData() {
+  // The package expects a browser, but its dependencies must not see one while they load.
+  globalThis.navigator ??= { languages: ["en-US"] };
+  return require("@grafana/data");
+}
+
+function schemasOf(folder, names) {
+  const generator = require("ts-json-schema-generator").createGenerator({
+    path: path.join(TYPES, folder, "x/types.gen.d.ts"),
+    skipTypeCheck: true,
+  });
+  return Object.fromEntries(names.map((name) => [name, generator.createSchema(name)]));
+}
+
+const commands = {
+  // The JSON Schemas of a dashboard and of each given panel type, and the units' ids.
+  reference(panelTypes) {
+    const panels = panelTypes.map((type) => [
+      type,
+      schemasOf(`composable/${type}/panelcfg`, type === "stat" ? ["Options"] : ["Options", "FieldConfig"]),
+    ]);
+    return {
+      dashboard: schemasOf("dashboard", ["Dashboard"]).Dashboard,
+      panels: Object.fromEntries(panels),
+      units: Object.keys(loadData().getValueFormatterIndex()),
+    };
+  },
+
+  // For each {frames, transformations}: the resulting frames, as columns by their heading.
+  transform(tables) {
+    const data = loadData();
+    const { lastValueFrom, of } = require("rxjs");
+    const known = Object.values(data.standardTransformers);
+    const operator = ({ id, options }) => known.find((t) => t.id === id).operator(options, { interpolate: (s) => s });
+    const columns = (frame) =>
+      frame.fields.map((field) => [data.getFieldDisplayName(field, frame), field.values]);
+    return Promise.all(
+      tables.map(async ({ frames, transformations }) => {
+        const source = of(frames.map(data.toDataFrame));
+        return (await lastValueFrom(source.pipe(...transformations.map(operator)))).map(columns);
+      }),
+    );
+  },
+};
+
+Promise.resolve(commands[process.argv[2]](JSON.parse(fs.readFileSync(0, "utf8")))).then((result) =>
+  process.stdout.write(JSON.stringify(result)),
+);

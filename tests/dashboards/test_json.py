@@ -1,0 +1,154 @@
+"""The committed JSON: current, valid by Grafana's schema, and sound to import."""
+
+import copy
+import itertools
+import re
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+
+from tests.dashboards.grafana import BOARDS, VARIABLE, panels, run_packages
+from tests.support.programs import ROOT, require_module
+
+pytestmark = pytest.mark.xdist_group("dashboard-json")
+each_board = pytest.mark.parametrize("board", BOARDS)
+
+CORE_PANELS = ["stat", "timeseries", "table", "heatmap"]
+BUILT_IN = re.compile(
+    r"__(rate_interval|interval|interval_ms|range|range_s|url_time_range)"
+    r"|__data\.fields\.\w+|__field\.labels\.\w+"
+)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return run_packages("reference", CORE_PANELS)
+
+
+def walk(value):
+    """Every mapping within a document."""
+    if isinstance(value, dict):
+        yield value
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from walk(item)
+
+
+def strings(document, *keys):
+    return [m[key] for m in walk(document) for key in keys if isinstance(m.get(key), str)]
+
+
+def field_config(panel):
+    """A panel's field settings: the defaults, and each override in the same shape."""
+    yield panel["fieldConfig"]["defaults"]
+    for override in panel["fieldConfig"]["overrides"]:
+        config = {"custom": dict(panel["fieldConfig"]["defaults"]["custom"])}
+        for setting in override["properties"]:
+            section, _, key = setting["id"].rpartition(".")
+            (config[section] if section else config)[key] = setting["value"]
+        yield config
+
+
+def problems(document, reference):
+    def check(value, schema):
+        return [e.message[:300] for e in jsonschema.Draft7Validator(schema).iter_errors(value)]
+
+    found = check(document, reference["dashboard"])
+    field = reference["dashboard"] | {"$ref": "#/definitions/FieldConfig"}
+    for panel in (p for p in document["panels"] if p["type"] != "row"):
+        schemas = reference["panels"][panel["type"]]
+        found += check(panel["options"], schemas["Options"])
+        for config in field_config(panel):
+            found += check(config, field)
+            found += check(config.get("custom", {}), schemas.get("FieldConfig", {"const": {}}))
+        units = [c["unit"] for c in walk([panel["options"], *field_config(panel)]) if "unit" in c]
+        found += [f"no unit {unit}" for unit in units if unit not in reference["units"]]
+    return found
+
+
+def test_the_committed_json_is_what_the_generator_writes(tmp_path):
+    require_module("grafana_foundation_sdk")
+    subprocess.run([sys.executable, "-m", "dashboards", "--out", tmp_path], cwd=ROOT, check=True)
+    assert {path.stem for path in tmp_path.iterdir()} == set(BOARDS)
+    committed = ROOT / "dashboards"
+    stale = [
+        p.name for p in tmp_path.iterdir() if p.read_bytes() != (committed / p.name).read_bytes()
+    ]
+    assert not stale, "run `make generate`"
+
+
+@each_board
+def test_passes_grafanas_schema_and_unit_list(board, reference):
+    assert problems(BOARDS[board], reference) == []
+
+
+@pytest.mark.parametrize(
+    ("key", "wrong"),
+    [("unit", "percentage"), ("textMode", "title"), ("showPoints", "no"), ("gridPos", {"h": 1})],
+)
+def test_the_schema_check_finds_a_mistake(reference, key, wrong):
+    document = copy.deepcopy(BOARDS["fleet"])
+    next(mapping for mapping in walk(document) if key in mapping)[key] = wrong
+    assert set(problems(document, reference)) > set(problems(BOARDS["fleet"], reference))
+
+
+@each_board
+def test_imports_without_a_question_and_follows_the_data_source_variable(board):
+    document = BOARDS[board]
+    assert not {"id", "__inputs", "__requires"} & document.keys()
+    assert len(document["uid"]) <= 40
+    first, *others = document["templating"]["list"]
+    assert (first["name"], first["type"], first["query"]) == ("datasource",) * 2 + ("prometheus",)
+    for user in [*others, *panels(board), *(t for p in panels(board) for t in p["targets"])]:
+        assert user["datasource"] == {"type": "prometheus", "uid": "${datasource}"}
+
+
+@each_board
+def test_each_panel_has_its_own_id_and_title_and_a_description(board):
+    assert len({p["id"] for p in BOARDS[board]["panels"]}) == len(BOARDS[board]["panels"])
+    assert len({p["title"] for p in panels(board)}) == len(panels(board))
+    assert [p["title"] for p in panels(board) if not p["description"].endswith(".")] == []
+
+
+@each_board
+def test_panels_tile_the_grid(board):
+    boxes = [panel["gridPos"] for panel in BOARDS[board]["panels"]]
+    cells = [
+        cell
+        for b in boxes
+        for cell in itertools.product(
+            range(b["x"], b["x"] + b["w"]), range(b["y"], b["y"] + b["h"])
+        )
+    ]
+    bottom = max(box["y"] + box["h"] for box in boxes)
+    assert sorted(cells) == list(itertools.product(range(24), range(bottom)))
+
+
+@each_board
+def test_every_variable_is_defined(board):
+    defined = {variable["name"] for variable in BOARDS[board]["templating"]["list"]}
+    texts = strings(BOARDS[board], "expr", "query", "url", "uid")
+    used = {a or b for text in texts for a, b in VARIABLE.findall(text)}
+    assert {name for name in used if not BUILT_IN.fullmatch(name)} == defined
+
+
+def test_links_lead_from_the_fleet_to_a_node_and_a_gpu_and_set_all_their_variables():
+    names = {document["uid"]: name for name, document in BOARDS.items()}
+    routes = set()
+    for board, document in BOARDS.items():
+        for url in strings(document["panels"], "url"):
+            goal = names[re.match(r"/d/([\w-]+)\?", url)[1]]
+            passed = {a or b for a, b in re.findall(r"var-(\w+)=|\{(\w+):queryparam", url)}
+            assert passed == {variable["name"] for variable in BOARDS[goal]["templating"]["list"]}
+            routes.add((board, goal))
+    assert routes >= {("fleet", "node"), ("fleet", "gpu"), ("node", "gpu"), ("workloads", "gpu")}
+
+
+def test_utilization_comes_from_the_counters_and_never_from_the_one_second_gauge():
+    for board in ("fleet", "node", "gpu"):
+        queries = " ".join(strings(BOARDS[board], "expr"))
+        assert "gpu_busy_seconds_total" in queries
+        assert "gpu_utilization_ratio" not in queries

@@ -1,0 +1,242 @@
+"""Every panel against a real Prometheus, with the recording rules and without them."""
+
+import functools
+import re
+import threading
+import time
+
+import pytest
+
+from gpu_node_exporter import StepTimer
+from tests.alerts.lab import RULE_FILES, SCRAPE_SECONDS, Lab
+from tests.dashboards.grafana import BOARDS, View, panel_named, panels, tables
+from tests.support.programs import eventually, free_port
+from tests.support.simulated import Node
+
+pytestmark = pytest.mark.xdist_group("dashboard-queries")
+
+SECONDS = 10
+# Between them, these report everything. Each query must have data for one of them.
+PLACES = [
+    {"instance": instance, "gpu": gpu}
+    for instance, gpus in {
+        "h100": "0",
+        "failing": "23",
+        "mig": "0",
+        "rtx4080": "0",
+        "t4": "0",
+    }.items()
+    for gpu in gpus
+]
+
+
+def process(pid, utilization, **owner):
+    return {"pid": pid, "memory_mib": 1024, "utilization": utilization, **owner}
+
+
+def shared_node(folder):
+    """Two pods that time-slice a GPU, one of them idle; a Slurm job; a user; a free GPU."""
+    node = Node(folder, count=4)
+    working = process(4100001, 100, namespace="a", pod="working", container="main")
+    asleep = process(4100002, 0, namespace="b", pod="asleep", container="main")
+    node.set_gpu(0, processes=[working, asleep])
+    node.set_gpu(1, utilization=50, processes=[process(4100003, 50, slurm_job="7", user="bo")])
+    node.set_gpu(2, processes=[process(4100004, 100, user="ada")])
+    node.set_gpu(3, utilization=0)
+    return node
+
+
+def train(lab, directory):
+    """A job that spends about three quarters of its time waiting for data."""
+    timer = StepTimer(directory=directory, job_name="starved")
+    stop = threading.Event()
+
+    def loop():
+        while not stop.wait(0.3):
+            with timer.step():
+                time.sleep(0.1)
+
+    thread = threading.Thread(target=loop)
+    thread.start()
+    for step in (timer.close, thread.join, stop.set):
+        lab.callback(step)
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("dashboards")) as lab:
+        train(lab, lab.folder("steps"))
+        lab.add_node("h100", "h100", f"--training.directory={lab.folder('steps')}")
+        # CPU utilization needs a /proc that moves.
+        lab.add_node("t4", "old-driver", "--path.procfs=/proc", "--path.rootfs=/")
+        for name in ("failing", "mig", "rtx4080"):
+            lab.add_node(name, name)
+        (lab.hosts["rtx4080"].folder / "proc/meminfo").unlink()  # For a collector that fails.
+        labels = {"instance": "shared", "node": "shared"}
+        lab.add_node("shared", shared_node(lab.folder("shared")).path, labels=labels)
+        lab.add_target(f"127.0.0.1:{free_port()}", {"instance": "off"})
+        started = {
+            "recorded": lab.start_prometheus("recorded"),
+            "raw": lab.start_prometheus("raw", rule_files=RULE_FILES[1:]),
+        }
+        for server in started.values():
+            server.wait_for(f"count(gpu_driver_up offset {SECONDS + 4}s) == 6", timeout=120)
+        yield started
+
+
+@pytest.fixture(params=["recorded", "raw"])
+def view(request, servers):
+    def open_board(board, **chosen):
+        return View(servers[request.param], board, SECONDS, 1, SCRAPE_SECONDS, **chosen)
+
+    return open_board
+
+
+def patiently(test):
+    """On a loaded machine a scrape can time out, and its node is gone until the next."""
+
+    @functools.wraps(test)
+    def retrying(**fixtures):
+        eventually(lambda: test(**fixtures) is None, timeout=60, interval=1)
+
+    return retrying
+
+
+def views(view, board):
+    return [view(board, **place) for place in (PLACES if board in ("node", "gpu") else [{}])]
+
+
+def rows(view, board, title, **chosen):
+    (found,) = tables([(view(board, **chosen), panel_named(board, title))])
+    return found
+
+
+def figure(view, board, title, **chosen):
+    found = view(board, **chosen).run(panel_named(board, title)["targets"][0])
+    assert len(found) == 1, title
+    ((labels, (value,)),) = found
+    return labels, value
+
+
+@pytest.mark.parametrize("board", BOARDS)
+@patiently
+def test_every_query_returns_series_that_fill_its_legend(view, board):
+    opened = views(view, board)
+    for panel in panels(board):
+        for target in panel["targets"]:
+            wanted = set(re.findall(r"\{\{(\w+)", target.get("legendFormat", "")))
+            results = [[labels for labels, _ in each.run(target)] for each in opened]
+            assert any(results), f"no data: {panel['title']}, {target['refId']}"
+            for series in results:
+                legends = [tuple(labels.get(name) for name in wanted) for labels in series]
+                if panel["type"] != "table":
+                    assert len(set(legends)) == len(legends), f"same legend: {panel['title']}"
+                    assert not wanted or all(map(any, legends)), f"no legend: {panel['title']}"
+
+
+@pytest.mark.parametrize("board", BOARDS)
+@patiently
+def test_tables_have_the_columns_that_their_settings_and_links_name(view, board):
+    opened = views(view, board)
+    requests = [(each, p) for p in panels(board) if p["type"] == "table" for each in opened]
+    headings = {panel["title"]: set() for _, panel in requests}
+    for (_, panel), found in zip(requests, tables(requests), strict=True):
+        headings[panel["title"]].update(*found)
+    for _, panel in requests:
+        named = {override["matcher"]["options"] for override in panel["fieldConfig"]["overrides"]}
+        named |= {order["displayName"] for order in panel["options"].get("sortBy", [])}
+        renamed = set(panel["transformations"][1]["options"]["renameByName"].values())
+        assert named <= headings[panel["title"]] <= renamed, panel["title"]
+
+
+@patiently
+def test_the_fallback_is_switched_off_only_where_the_rules_cover_the_time_range(servers):
+    def recorded(server, seconds):
+        return View(servers[server], "fleet", seconds, 1, SCRAPE_SECONDS).values["recorded"]
+
+    assert recorded("recorded", SECONDS) == ".+"
+    assert recorded("recorded", 3600) == ""
+    assert recorded("raw", SECONDS) == ""
+
+
+@patiently
+def test_variables_offer_each_node_and_its_gpus(view):
+    options = view("gpu", instance="mig").options
+    assert options["job"] == ["gpu-node-exporter"]
+    assert options["instance"] == ["failing", "h100", "mig", "rtx4080", "shared", "t4"]
+    assert options["gpu"] == ["0", "1"]
+
+
+@patiently
+def test_the_fleet_shows_what_is_broken_hot_and_idle(view):
+    expected = {"GPUs up": 23, "GPUs down": 1, "Nodes blind": 1, "GPUs hot": 1, "GPUs idle": 1}
+    assert {title: figure(view, "fleet", title)[1] for title in expected} == expected
+    assert {tuple(row.values()) for row in rows(view, "fleet", "Broken")} == {
+        ("off", "", "exporter unreachable"),
+        ("failing", "", "GPU missing from the driver"),
+        ("failing", "2", "needs gpu_reset"),
+        ("failing", "2", "uncorrectable ECC errors"),
+        ("failing", "2", "memory repair pending"),
+        ("failing", "3", "down: lost"),
+    }
+    hottest = {"Node": "failing", "GPU": "1", "Margin": -4, "Temperature": 89}
+    assert hottest in rows(view, "fleet", "Hottest GPUs")
+    assert rows(view, "fleet", "Idlest nodes") == [{"Node": "shared", "Idle GPUs": 1}]
+
+
+@patiently
+def test_a_lost_gpu_keeps_its_row_and_shows_no_figures(view):
+    gpus = rows(view, "node", "GPUs", instance="failing")
+    assert sorted(row["GPU"] for row in gpus) == list("0123456")
+    (lost,) = [row for row in gpus if row["State"] == 0]
+    assert (lost["GPU"], lost["Temperature"], lost["Utilization"]) == ("3", None, None)
+    labels, value = figure(view, "gpu", "State", instance="failing", gpu="3")
+    assert (labels["reason"], value) == ("lost", 0)
+
+
+@patiently
+def test_a_mig_card_has_one_row_beside_a_whole_one_and_lists_its_instances(view):
+    gpus = {row["GPU"]: row for row in rows(view, "node", "GPUs", instance="mig")}
+    assert gpus.keys() == {"0", "1"}
+    assert (gpus["0"]["Utilization"], gpus["1"]["Utilization"] is None) == (None, False)
+    assert all(row["Power"] and row["Temperature"] for row in gpus.values())
+    instances = rows(view, "gpu", "MIG instances", instance="mig", gpu="0")
+    assert sorted(row["Profile"] for row in instances) == ["1g.10gb"] * 2 + ["2g.20gb", "3g.40gb"]
+
+
+@patiently
+def test_the_counters_and_the_histogram_agree_on_a_steady_load(view):
+    half = {"instance": "shared", "gpu": "1"}
+    assert figure(view, "gpu", "Mean utilization", **half)[1] == pytest.approx(0.5, abs=0.01)
+    assert 0.25 < figure(view, "gpu", "Median utilization", **half)[1] <= 0.5
+
+
+@patiently
+def test_the_waiting_share_stands_beside_gpu_utilization(view):
+    opened = view("node", instance="h100")
+    waiting, busy = map(opened.run, panel_named("node", "Waiting for data")["targets"])
+    assert len(waiting) == len(busy) == 1
+    ((labels, shares),) = waiting
+    assert labels == {"job_name": "starved"}
+    assert 0.5 < shares[-1] < 0.9
+
+
+@patiently
+def test_workloads_names_the_idle_pod_on_a_shared_gpu_and_the_user_outside_the_scheduler(view):
+    def on_shared(title, *headings):
+        found = [row for row in rows(view, "workloads", title) if row["Node"] == "shared"]
+        return [tuple(row[heading] for heading in headings) for row in found]
+
+    assert on_shared("Idle allocations", "GPU", "Pod", "GPUs") == [("0", "asleep", 0.5)]
+    assert on_shared("Use outside the scheduler", "GPU", "User", "Memory") == [("2", "ada", 2**30)]
+
+
+@patiently
+def test_gpu_hours_are_the_time_range_times_the_share_held(view):
+    hours = {row["Namespace"]: row["Held"] for row in rows(view, "workloads", "By namespace")}
+    assert hours.keys() == {"a", "b", "research", "search", "serving"}
+    assert hours["a"] == hours["b"] == pytest.approx(0.5 * SECONDS / 3600, rel=0.25)
+    jobs = {row["Slurm job"]: row for row in rows(view, "workloads", "By Slurm job")}
+    assert jobs.keys() == {"7", "977", "48213"}
+    assert jobs["7"]["User"] == "bo"
+    assert jobs["7"]["Held"] == pytest.approx(2 * hours["a"])
