@@ -68,6 +68,7 @@ def _details(exam: Examination, verbose: bool) -> Iterator[str]:
         outcomes = ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())
         yield f"{'':<8}{collector:<13}{sum(c.seconds for c in calls) * 1000:8.2f} ms  {outcomes}"
         for call in calls if verbose else ():
-            yield f"{'':<21}{call.seconds * 1000:8.2f} ms  {call.call}: {call.detail or call.outcome}"
+            outcome = call.detail or call.outcome
+            yield f"{'':<21}{call.seconds * 1000:8.2f} ms  {call.call}: {outcome}"
     if absent := [name for names in exam.absent.values() for name in names]:
         yield f"{'':<8}Not given by this GPU: {', '.join(absent)}"

@@ -36,8 +36,10 @@ def _surroundings(settings: Settings) -> list[Finding]:
         message = f"User {os.geteuid()} can't open {', '.join(denied)}."
         remedy = "Add the user to the group that owns them."
         return [*findings, Finding("permissions", "problem", message, remedy)]
-    message = f"User {os.geteuid()} can open {len(devices)} /dev/nvidia* files."
-    return [*findings, Finding("permissions", "ok" if devices else "note", message)]
+    if not devices:
+        return [*findings, Finding("permissions", "note", "There are no /dev/nvidia* files.")]
+    message = f"User {os.geteuid()} can open every /dev/nvidia* file."
+    return [*findings, Finding("permissions", "ok", message)]
 
 
 def check_driver(settings: Settings, retired: Retired) -> tuple[list[Finding], int]:
@@ -63,6 +65,6 @@ def check_driver(settings: Settings, retired: Retired) -> tuple[list[Finding], i
         findings.append(Finding("library", "ok", f"Loaded {library}."))
     message = (
         f"Driver {ready.driver_version} (CUDA {ready.cuda_version or 'unknown'}) sees "
-        f"{ready.gpus} GPUs; NVML started in {time.monotonic() - started:.2f} s."
+        f"{ready.gpus} GPU(s); NVML started in {time.monotonic() - started:.2f} s."
     )
     return [*findings, Finding("driver", "ok", message)], ready.gpus

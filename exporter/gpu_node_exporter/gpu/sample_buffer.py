@@ -27,7 +27,8 @@ class SampleTimeline:
         self._known: set[int] = set()
         self._period: float | None = None
         self._owed = 0.0
-        self._quiet_when_idle = False
+        self._seen_idle = False
+        self._records_idle = False
 
     def advance(
         self, now: float, samples: Iterable[tuple[int, float]] | None, gauge: float | None
@@ -42,6 +43,8 @@ class SampleTimeline:
         known, self._known = self._known, set(stamps)
         previous, self._read_at = self._read_at, now
         self._learn_period(stamps)
+        self._seen_idle |= gauge == 0
+        self._records_idle |= 0 in buffer.values()
         if previous is None:
             return {}  # What the buffer holds now, an earlier worker may have counted.
         elapsed = now - previous
@@ -57,7 +60,7 @@ class SampleTimeline:
         if samples is None or self._owed > 3 * period:
             rest = self._owed if samples is None else self._owed - period
             self._owed -= rest
-            level = self._level_between_samples(bool(weighted), samples is not None, gauge)
+            level = self._level_between_samples(bool(weighted), gauge)
             if level is not None and rest > 0 and elapsed <= HORIZON_SECONDS:
                 spans[level] = spans.get(level, 0.0) + rest
         return spans
@@ -89,13 +92,9 @@ class SampleTimeline:
                 weighted.append((stamp, seconds))
         return weighted
 
-    def _level_between_samples(
-        self, got_samples: bool, has_buffer: bool, gauge: float | None
-    ) -> float | None:
+    def _level_between_samples(self, got_samples: bool, gauge: float | None) -> float | None:
         """The utilization of time that no sample covers, or None if nobody knows."""
+        if not got_samples:
+            return gauge
         # Some GPUs (GB10) write no samples while they are idle.
-        if has_buffer and not got_samples and gauge == 0:
-            self._quiet_when_idle = True
-        if got_samples:
-            return 0.0 if self._quiet_when_idle else None
-        return gauge
+        return 0.0 if self._seen_idle and not self._records_idle else None

@@ -338,7 +338,7 @@ class Supervisor:
     def _replace_worker(self, reason: str) -> None:
         """For a failure that is no GPU's. A worker that keeps failing means that the driver is."""
         now = time.monotonic()
-        if self._fresh or now < self._calm_at:
+        if self._fresh or now < self._calm_at or reason == "hung":
             self._driver_down(reason)
         else:
             self._retire(restart=True)
@@ -381,7 +381,8 @@ class Supervisor:
         assert self._info
         self._announced = True
         simulated = " (simulated)" if self.settings.demo else ""
-        log.info("Driver %s%s sees %d GPUs", self._info.driver_version, simulated, self._info.gpus)
+        version, count = self._info.driver_version, self._info.gpus
+        log.info("Driver %s%s sees %d GPU%s", version, simulated, count, "s" * (count != 1))
         for slot in self._inventory.slots.values():
             if not slot.down:
                 log.info("%s: %s", slot, slot.identity.name)

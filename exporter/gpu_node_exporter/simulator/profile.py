@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 import yaml
 
 from gpu_node_exporter.errors import UserError, describe
-from gpu_node_exporter.simulator.schema import Card, Fault, Load, Node
+from gpu_node_exporter.simulator.schema import Card, Fault, Load, Node, Process
 
 _BUILT_IN = Path(__file__).with_name("profiles")
 _MOST_GPUS = 256
@@ -164,6 +164,8 @@ def _record(value: object, kind: type, where: str) -> object:
     record = kind(**values)
     if isinstance(record, Fault):
         re.compile(record.call)
+    if isinstance(record, Process) and record.pid >= 2**32:
+        raise ValueError(f"{where}: pid must be below 2**32")
     if isinstance(record, Load) and not 0 < record.period >= record.busy:
         raise ValueError(f"{where}: period must be above zero, and no shorter than busy")
     return record

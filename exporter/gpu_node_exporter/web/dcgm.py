@@ -13,6 +13,11 @@ from gpu_node_exporter.metrics import MetricSpec, Sample, Snapshot
 
 Labels = dict[str, str]
 
+# What each pod on a shared device gets, besides a measured figure of its own.
+_PRO_RATA = "the device's figure, split as its utilization is"
+_WHOLE = "the device's figure"  # OpenCost learns from such a series which GPU a pod has.
+_POD_UTILIZATION = "gpu_workload_utilization_ratio"
+
 
 def _same(value: float) -> float:
     return value
@@ -35,7 +40,11 @@ def _millijoules(joules: float) -> float:
 
 
 class Series(NamedTuple):
-    """`source` is our metric, with at most one label's value after a colon."""
+    """`source` is our metric, with at most one label's value after a colon.
+
+    `per_instance` replaces it under MIG. With `per_pod`, each pod on a shared device also gets a
+    series.
+    """
 
     name: str
     unit: str
@@ -62,11 +71,11 @@ TABLE = (
         "%",
         "gpu_utilization_ratio",
         _percent,
-        per_pod="gpu_workload_utilization_ratio",
+        per_pod=_POD_UTILIZATION,
     ),
     Series("DEV_MEM_COPY_UTIL", "%", "gpu_memory_utilization_ratio", _percent),
     Series("DEV_ENC_UTIL", "%", "gpu_encoder_utilization_ratio", _percent),
-    Series("DEV_DEC_UTIL", "%", "gpu_decoder_utilization_ratio", _percent),
+    Series("DEV_DEC_UTIL", "%", "gpu_decoder_utilization_ratio", _percent, per_pod=_WHOLE),
     Series("DEV_FB_FREE", "MiB", "gpu_memory_free_bytes", _mebibytes, "mig_free"),
     Series(
         "DEV_FB_USED",
@@ -82,13 +91,16 @@ TABLE = (
     Series("DEV_UNCORRECTABLE_REMAPPED_ROWS", "rows", "gpu_remapped_rows_total:uncorrected"),
     Series("DEV_CORRECTABLE_REMAPPED_ROWS", "rows", "gpu_remapped_rows_total:corrected"),
     Series("DEV_ROW_REMAP_FAILURE", "0 or 1", "gpu_row_remap_failed"),
+    Series(
+        "PROF_GR_ENGINE_ACTIVE",
+        "ratio",
+        "gpu_graphics_active_ratio",
+        per_instance="gpu_mig_graphics_active_ratio",
+        per_pod=_PRO_RATA,
+    ),
     *(
-        Series(f"PROF_{name}_ACTIVE", "ratio", f"gpu_{ours}", _same, f"gpu_mig_{ours}")
-        for name, ours in (
-            ("GR_ENGINE", "graphics_active_ratio"),
-            ("PIPE_TENSOR", "tensor_active_ratio"),
-            ("DRAM", "dram_active_ratio"),
-        )
+        Series(f"PROF_{name}_ACTIVE", "ratio", f"gpu_{ours}", per_instance=f"gpu_mig_{ours}")
+        for name, ours in (("PIPE_TENSOR", "tensor_active_ratio"), ("DRAM", "dram_active_ratio"))
     ),
     Series("PROF_PCIE_TX_BYTES", "bytes/s", "gpu_pcie_transmit_bytes_per_second"),
     Series("PROF_PCIE_RX_BYTES", "bytes/s", "gpu_pcie_receive_bytes_per_second"),
@@ -135,10 +147,17 @@ class _Gpu:
         }
         return [dict(zip(_POD_LABELS, name, strict=True)) for name in sorted(names)]
 
-    def share(self, metric: str, instance: str, pod: Labels) -> float | None:
-        wanted = (pod | {"gpu_instance": instance}).items()
-        values = [s.value for s in self.all(metric) if wanted <= s.labels.items()]
-        return sum(values) if values else None
+    def share(self, per_pod: str, whole: float, pod: Labels) -> float | None:
+        """`pod` has the pod's labels and its `gpu_instance`."""
+        if per_pod == _WHOLE:
+            return whole
+        samples = self.all(_POD_UTILIZATION if per_pod == _PRO_RATA else per_pod)
+        own = [s.value for s in samples if pod.items() <= s.labels.items()]
+        if not own or per_pod != _PRO_RATA:
+            return sum(own) if own else None
+        # With every pod idle at this instant, there is nothing to split the interval's figure by.
+        total = sum(s.value for s in samples if s.labels["gpu_instance"] == pod["gpu_instance"])
+        return round(whole * sum(own) / total, 6) if total else None if whole else 0
 
 
 class DcgmCompat:
@@ -202,10 +221,12 @@ def _gpu_samples(gpu: _Gpu, identity: Labels) -> Iterator[Sample]:
             source = series.per_instance if instance else series.source
             if source is None or (profiles and series.per_instance and not instance):
                 continue
-            if (value := gpu.value(source, instance)) is not None:
-                yield Sample(spec, labels, series.convert(value))
+            if (value := gpu.value(source, instance)) is None:
+                continue
+            yield Sample(spec, labels, series.convert(value))
             for pod in pods if series.per_pod and len(pods) > 1 else ():
-                if (share := gpu.share(series.per_pod or "", instance, pod)) is not None:
+                share = gpu.share(series.per_pod or "", value, pod | {"gpu_instance": instance})
+                if share is not None:
                     yield Sample(spec, device | pod, series.convert(share))
         if not instance:
             yield from _last_xid(gpu, labels)

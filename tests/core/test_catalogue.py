@@ -1,0 +1,23 @@
+from collections import Counter
+
+from gpu_node_exporter import catalogue
+from gpu_node_exporter.registry import COLLECTORS
+from tests.support.agents import SimulatedAgent
+from tests.support.programs import ROOT
+
+
+def test_the_metric_reference_is_current():
+    committed = (ROOT / "docs/metrics.md").read_text()
+    assert committed == catalogue.reference(), "run `make generate`"
+
+
+def test_no_two_specs_share_a_name():
+    counts = Counter(spec.name for spec in catalogue.specs())
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_everything_that_is_served_is_in_the_catalogue():
+    with SimulatedAgent("mig", *COLLECTORS) as agent:
+        served = {sample.spec for sample in agent.settled().samples}
+    assert len(served) > 90
+    assert served <= set(catalogue.specs())

@@ -1,0 +1,168 @@
+"""--compat dcgm, and the queries that dcgm-exporter's users already have."""
+
+import time
+from collections import Counter
+
+import pytest
+
+from gpu_node_exporter.web import dcgm
+from tests.support.agents import uuid
+from tests.support.exporter import Exporter
+from tests.support.programs import ROOT
+from tests.support.prometheus import Prometheus, job
+from tests.support.simulated import Node
+
+
+def pod(number, name, memory_mib, utilization):
+    figures = {"pid": 4100000 + number, "memory_mib": memory_mib, "utilization": utilization}
+    return figures | {"namespace": "serving", "pod": name, "container": "server"}
+
+
+@pytest.fixture
+def node(tmp_path):
+    node = Node(tmp_path, count=3)
+    node.set_gpu(0, minor=5, processes=[pod(0, "chat-1", 19000, 100)])
+    node.set_gpu(1, processes=[pod(1, "chat-2", 900, 60), pod(2, "embed-1", 100, 40)])
+    return node
+
+
+def start(tmp_path, node):
+    return Exporter(tmp_path, "--demo", node.path, "--compat=dcgm", "--node.name=node-1")
+
+
+def test_names_units_and_labels(tmp_path, node):
+    node.set_gpu(0, remapped_rows=2, pcie_replays=3, vgpu_licensed=True)
+    with start(tmp_path, node) as exporter:
+        exporter.scrape_until(lambda m: m.value("gpu_xid_listening", gpu=0))
+        node.set_gpu(0, xids=[79, 31])
+        exporter.scrape_until(lambda m: m.value("gpu_xid_errors_total", xid=31))
+        metrics = exporter.scrape_until(lambda m: m.select("DCGM_FI_DEV_NVLINK_BANDWIDTH_TOTAL"))
+    first = [s for s in metrics.samples if s.labels.get("UUID") == uuid(0)]
+    assert {s.name.removeprefix("DCGM_FI_"): s.value for s in first} == {
+        "DEV_SM_CLOCK": 1980,
+        "DEV_MEM_CLOCK": 2619,
+        "DEV_MEMORY_TEMP": 54,
+        "DEV_GPU_TEMP": 59,
+        "DEV_POWER_USAGE": 631.95,
+        "DEV_TOTAL_ENERGY_CONSUMPTION": round(
+            metrics.value("gpu_energy_joules_total", gpu=0) * 1e3
+        ),
+        "DEV_PCIE_REPLAY_COUNTER": 3,
+        "DEV_GPU_UTIL": 100,
+        "DEV_MEM_COPY_UTIL": 11,
+        "DEV_ENC_UTIL": 0,
+        "DEV_DEC_UTIL": 0,
+        "DEV_XID_ERRORS": 31,
+        "DEV_FB_FREE": 61262,
+        "DEV_FB_USED": 19818,
+        "DEV_FB_RESERVED": 479,
+        # 18 links, both ways, at the simulator's 2,000,000 KiB/s.
+        "DEV_NVLINK_BANDWIDTH_TOTAL": pytest.approx(72_000, rel=0.5),
+        "DEV_VGPU_LICENSE_STATUS": 1,
+        "DEV_UNCORRECTABLE_REMAPPED_ROWS": 2,
+        "DEV_CORRECTABLE_REMAPPED_ROWS": 0,
+        "DEV_ROW_REMAP_FAILURE": 0,
+        "PROF_GR_ENGINE_ACTIVE": 0.99,
+        "PROF_PIPE_TENSOR_ACTIVE": 0.57,
+        "PROF_DRAM_ACTIVE": 0.44,
+        "PROF_PCIE_TX_BYTES": 310 * 2**20,
+        "PROF_PCIE_RX_BYTES": 1450 * 2**20,
+    }
+    assert metrics.select("DCGM_FI_DEV_GPU_TEMP", gpu=0)[0].labels == {
+        "gpu": "0",
+        "UUID": uuid(0),
+        "pci_bus_id": "00000000:18:00.0",
+        "device": "nvidia0",
+        "modelName": "NVIDIA H100 80GB HBM3",
+        "Hostname": "node-1",
+        "hostname": "node-1",
+        "DCGM_FI_DRIVER_VERSION": "590.48.01",
+        "namespace": "serving",
+        "pod": "chat-1",
+        "container": "server",
+    }
+    assert metrics.value("DCGM_FI_DEV_XID_ERRORS", gpu=2, err_code=0) == 0
+
+
+def test_mig_instances_get_their_own_series_and_the_card_is_counted_once(tmp_path):
+    with start(tmp_path, Node(tmp_path, "mig", count=1)) as exporter:
+        metrics = exporter.scrape_until(lambda m: m.select("DCGM_FI_PROF_GR_ENGINE_ACTIVE"))
+    assert metrics.by("GPU_I_ID", "DCGM_FI_DEV_FB_USED") == {"2": 11091, "3": 14, "9": 10, "10": 10}
+    assert metrics.value("DCGM_FI_DEV_FB_FREE", GPU_I_PROFILE="3g.40gb", UUID=uuid(0)) == 29357
+    assert metrics.value("DCGM_FI_PROF_GR_ENGINE_ACTIVE", GPU_I_ID=2) == 0.99
+    assert metrics.value("DCGM_FI_DEV_POWER_USAGE") == 433.78
+    assert not metrics.select("DCGM_FI_DEV_GPU_UTIL")
+
+
+def test_what_cannot_be_read_is_absent(tmp_path):
+    node = Node(tmp_path, "l40s", count=2)
+    node.set_gpu(1, faults=[{"call": "Temperature", "error": 15}])
+    with start(tmp_path, node) as exporter:
+        metrics = exporter.scrape_until(lambda m: m.value("gpu_up", gpu=1) == 0)
+    compat = [s for s in metrics.samples if s.name.startswith("DCGM")]
+    assert {s.labels["gpu"] for s in compat} == {"0"}
+    assert not [s for s in compat if "PROF" in s.name or "MEMORY_TEMP" in s.name]
+
+
+def test_it_makes_no_extra_driver_calls(tmp_path):
+    log, calls = tmp_path / "calls", []
+    node = Node(tmp_path, "mig", call_log=str(log))
+    for compat in ("none", "dcgm"):
+        with Exporter(tmp_path, "--demo", node.path, "--compat", compat) as exporter:
+            exporter.scrape_until(lambda m: m.select("gpu_sm_active_ratio"))
+            time.sleep(1.2)
+            exporter.scrape()
+            log.write_text("")
+            exporter.scrape()
+            lines = log.read_text().splitlines()
+        calls.append(Counter(x for x in lines if "EventSet" not in x and "Alloc" not in x))
+    assert calls[0] == calls[1] != Counter()
+
+
+def test_existing_dashboards_autoscalers_and_cost_queries_keep_working(tmp_path, node):
+    with start(tmp_path, node) as exporter, Prometheus(tmp_path, [job(exporter.address)]) as server:
+        server.wait_for("count_over_time(DCGM_FI_PROF_GR_ENGINE_ACTIVE[1m]) > 2")
+
+        def values(query, label=None):
+            return {labels.get(label): value for labels, value in server.query(query)}
+
+        # Grafana dashboard 12239: its two drop-downs, then its panels.
+        for label, expected in (("instance", [exporter.address]), ("gpu", ["0", "1", "2"])):
+            match = {"match[]": "DCGM_FI_DEV_GPU_TEMP"}
+            assert server.api(f"label/{label}/values", **match) == expected
+        chosen = f'{{instance=~"{exporter.address}", gpu=~"0|2"}}'
+        for name, value in {
+            "DEV_GPU_TEMP": 59,
+            "DEV_POWER_USAGE": 631.95,
+            "DEV_SM_CLOCK": 1980,
+            "DEV_GPU_UTIL": 100,
+            "DEV_FB_USED": 19818,
+            "PROF_PIPE_TENSOR_ACTIVE": 0.57,
+        }.items():
+            assert values(f"DCGM_FI_{name}{chosen}", "gpu") == {"0": value, "2": value}
+        assert values("sum(DCGM_FI_DEV_POWER_USAGE)") == {None: pytest.approx(3 * 631.95)}
+
+        # KEDA or an HPA adapter: percent by pod, where a shared card gives each pod its part.
+        scaler = 'avg(avg_over_time(DCGM_FI_DEV_GPU_UTIL{namespace="serving",pod=~"chat-.*"}[3s]))'
+        assert values(scaler) == {None: (100 + 60) / 2}
+
+        # OpenCost: usage, and which GPU a container has.
+        usage = 'avg_over_time(DCGM_FI_PROF_GR_ENGINE_ACTIVE{container!=""}[3s])'
+        by_pod = values(f"avg({usage}) by (container, pod, namespace)", "pod")
+        assert by_pod == pytest.approx({"chat-1": 0.99, "chat-2": 0.594, "embed-1": 0.396})
+        which = 'avg_over_time(DCGM_FI_DEV_DEC_UTIL{container!=""}[3s])'
+        found = server.query(
+            f"avg({which}) by (container, pod, namespace, device, modelName, UUID)"
+        )
+        assert {labels["pod"]: (labels["UUID"], labels["device"]) for labels, _ in found} == {
+            "chat-1": (uuid(0), "nvidia0"),
+            "chat-2": (uuid(1), "nvidia1"),
+            "embed-1": (uuid(1), "nvidia1"),
+        }
+
+
+def test_the_migration_page_maps_every_series():
+    rows = (ROOT / "docs/migration.md").read_text().splitlines()
+    for series in dcgm.TABLE:
+        (row,) = [row for row in rows if row.startswith(f"| `{series.name}` |")]
+        assert series.source.partition(":")[0] in row or series.source == "nvlink_rate"
