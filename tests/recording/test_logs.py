@@ -251,6 +251,12 @@ def test_the_command_reads_a_pipe_and_prints_notes_apart():
     assert done.stderr == "Note: /dev/stdin: line 14: left out, as it seems to be cut off\n"
 
 
+def test_a_name_is_printed_safely_in_any_locale():
+    log, ascii_only = "gpu,name,util\n0,é\x1b[2J,5\n", {"PYTHONIOENCODING": "ascii"}
+    done = run_command("report", "/dev/stdin", input=log, env=ascii_only)
+    assert "GPU 0: \\xe9\\x1b[2J\n" in done.stdout
+
+
 def test_the_command_prints_the_summary_or_one_line(tmp_path):
     lines = [" ".join(line.split()) for line in run_command("report", LOG).stdout.splitlines()]
     assert "GPU 1: NVIDIA H100 80GB HBM3, 79.65 GiB, energy 0.49 Wh" in lines

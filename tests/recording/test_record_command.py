@@ -150,6 +150,7 @@ def test_on_a_terminal_it_shows_progress_and_ctrl_c_arrives_once(tmp_path):
         os.write(ours, b"\x03")
         eventually(lambda: shows(b"SIGINT"))
         run.send_signal(signal.SIGCONT)
+        os.write(ours, b"\x1a")  # Ctrl-Z, with no shell that could resume the job.
         run.send_signal(signal.SIGUSR1)
         eventually(lambda: shows(b"SIGUSR1"))
         run.terminate()

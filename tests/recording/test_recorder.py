@@ -157,11 +157,13 @@ def test_a_version_1_recording_reads_as_it_always_has():
     """The fixture is never made again: it stands for what users have on their disks."""
     summary = gne.summarize(VERSION_1)
     assert summary == gne.read_summary(VERSION_1)
+    assert gne.summarize(VERSION_1 / "host.csv").host == summary.host
     steady, lost = summary.gpus
     assert summary.simulated
     assert steady.figures["memory_used_bytes"].max == 19818 * MIB
-    assert steady.figures["power_watts"].samples == summary.samples
-    assert lost.figures["power_watts"].samples < summary.samples
+    assert (summary.started, summary.samples) == ("2026-12-25T08:31:31.665Z", 7)
+    assert steady.energy_joules == pytest.approx(1600243.864 - 1596965.618)
+    assert lost.figures["utilization_ratio"] == Stats(4, 0.9425, 0.94, 0.9585, 0.96)
 
 
 def test_an_energy_counter_that_starts_again_loses_only_that_step(tmp_path):

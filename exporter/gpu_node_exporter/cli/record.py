@@ -132,7 +132,7 @@ class _Run:
 
     def _suspend(self) -> None:
         self._line.clear()
-        os.kill(os.getpid(), signal.SIGSTOP)
+        commands.suspend()
         if self._command:
             self._command.send(signal.SIGCONT)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import os
 import sys
 from pathlib import Path
@@ -52,6 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
     )
     tally = read_samples(path, options, traced=target is not None)
     summary = tally.summary()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A log's names may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     print(summary.to_json() if arguments.json else summary.text(), flush=True)
     for note in summary.notes:
         print(f"Note: {printable(note)}", file=sys.stderr)

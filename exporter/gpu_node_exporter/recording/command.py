@@ -34,6 +34,13 @@ def pending_end() -> int | None:
     return min(ENDING & signal.sigpending(), default=None)
 
 
+def suspend() -> None:
+    """As Ctrl-Z would. Unlike SIGSTOP, it does nothing where no shell could resume us."""
+    signal.raise_signal(SIGTSTP)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [SIGTSTP])
+    signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTSTP])
+
+
 def _watched() -> set[signal.Signals]:
     """Not those that we were told to ignore, as by nohup."""
     return {number for number in _WATCHED if signal.getsignal(number) is not signal.SIG_IGN}

@@ -30,7 +30,7 @@ figure { margin: 0 }
 figcaption, caption { font-weight: 600; text-align: left }
 svg text { fill: currentColor; opacity: .75; font-size: 11px }
 .grid { stroke: currentColor; opacity: .13 }
-.band { fill: var(--colour); opacity: .12 }
+.band { fill: var(--colour); opacity: .06 }
 .line { fill: none; stroke: var(--colour); stroke-width: 1.4; stroke-linecap: round;
   stroke-linejoin: round }
 .host { --colour: #2f7ed8 }
@@ -77,8 +77,8 @@ def _tables(summary: Summary) -> Iterator[str]:
 
 def _body(title: str, tally: Tally, summary: Summary) -> Iterator[str]:
     yield f"<h1>{_text(title)}</h1><p>{_text(summary.headline)}</p>"
-    for warning in (*([SIMULATED] if summary.simulated else []), *summary.notes):
-        yield f'<p class="warning">{_text(warning)}</p>'
+    if warnings := [*([SIMULATED] if summary.simulated else []), *summary.notes]:
+        yield f'<p class="warning">{"<br>".join(map(_text, warnings))}</p>'
     across = time_axis(*tally.span) if tally.span else sample_axis(summary.samples)
     clock = "Times are in UTC" if tally.utc else "Times are as logged"
     if summary.gpus:

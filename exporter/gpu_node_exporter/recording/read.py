@@ -40,9 +40,14 @@ def read_samples(path: Path, options: Options, *, traced: bool = False) -> Tally
     tally = Tally(traced)
     if os.path.isdir(path):
         _read_recording(path, tally, options)
-    elif not read_log(path, tally, options):
+    elif not read_log(path, tally, options, host=_is_host_file(path)):
         raise UserError(f"{path} has no complete sample")
     return tally
+
+
+def _is_host_file(path: Path) -> bool:
+    """Its memory columns are named like a GPU's."""
+    return path.name == folder.HOST and os.path.exists(path.with_name(folder.ABOUT))
 
 
 def _check(options: Options) -> None:

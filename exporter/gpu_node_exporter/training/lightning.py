@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from gpu_node_exporter.metrics import Snapshot
 from gpu_node_exporter.training.distributed import by_rank, flatten_ranks, own_share
 from gpu_node_exporter.training.live import Sampler
 from gpu_node_exporter.training.steps import StepTimes
@@ -82,6 +83,7 @@ class GpuMonitor(Callback):  # type: ignore[misc,valid-type]
         }
         self._batches = dict.fromkeys(self._stages, 0)
         self._logged: dict[str, StepTimes] = {}
+        self._flattened: tuple[Snapshot | None, dict[str, float]] = (None, {})
         self._timer: StepTimer | None = None
         self._sampler: Sampler | None = None
 
@@ -188,11 +190,13 @@ class GpuMonitor(Callback):  # type: ignore[misc,valid-type]
             logger.log_metrics({f"{stage}/{key}": value for key, value in figures.items()}, step)
 
     def _figures(self, recent: StepTimes) -> dict[str, float]:
-        figures = recent.as_dict() if self._step_times else {}
-        if self._sampler and (latest := self._sampler.latest()):
-            flat = (own_share(latest) if self._all_ranks else latest).as_dict()
-            figures.update(item for item in flat.items() if _group(item[0]) in self._groups)
-        return figures
+        latest = self._sampler.latest() if self._sampler else None
+        # Steps may be far shorter than the interval, so a snapshot is flattened only once.
+        if latest is not self._flattened[0]:
+            own = own_share(latest) if latest and self._all_ranks else latest
+            flat = own.as_dict() if own else {}
+            self._flattened = latest, {k: v for k, v in flat.items() if _group(k) in self._groups}
+        return (recent.as_dict() if self._step_times else {}) | self._flattened[1]
 
 
 def _chosen(**switches: bool) -> frozenset[str]:
