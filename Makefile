@@ -22,6 +22,7 @@ check: $(VENV)/.dev  ## Lint everything and type-check the source
 generate: $(VENV)/.dev  ## Rewrite the committed files that are made from code
 	$(BIN)/python -m gpu_node_exporter.catalogue > docs/metrics.md
 	$(BIN)/python -m dashboards
+	UPDATE_GOLDEN=1 $(BIN)/pytest --quiet tests/web -k golden
 
 bench: $(VENV)/.dev  ## Measure our cost beside nvitop-exporter and node_exporter
 	$(BIN)/python -m benchmarks.cost $(ARGS)

@@ -71,20 +71,19 @@ def _run(collector: Collector, scrape: Scrape, invalid: InvalidReadings) -> _Out
 class _Read:
     """One call of a collector, which overlapping scrapes share."""
 
-    def __init__(self, scrape: Scrape, expires: float) -> None:
+    def __init__(self, scrape: Scrape) -> None:
         self.scrape = scrape
-        self.expires = expires
         self.outcome: _Outcome | None = None
         self.running = threading.Lock()
         self.running.acquire()
 
-    def result(self, deadline: float) -> _Outcome:
-        # Past its own deadline a read is stuck: nobody waits for it, and its values go unused.
-        remaining = min(deadline, self.expires) - time.monotonic()
+    def result(self, timeout: float) -> _Outcome:
+        # The time counts from the read's start, so a stuck read holds up only its first scrape.
+        remaining = self.scrape.started + timeout - time.monotonic()
         if self.outcome is None and self.running.acquire(timeout=max(0.0, remaining)):
             self.running.release()
         outcome = self.outcome
-        if outcome is None or outcome.seconds > self.expires - self.scrape.started:
+        if outcome is None or outcome.seconds > timeout:
             return _Outcome([], time.monotonic() - self.scrape.started, "no answer in time")
         return outcome
 
@@ -100,10 +99,10 @@ class _Runner:
         self._lock = threading.Lock()
         threading.Thread(target=self._serve, name=f"collector-{name}", daemon=True).start()
 
-    def begin(self, scrape: Scrape, expires: float) -> _Read:
+    def begin(self, scrape: Scrape) -> _Read:
         with self._lock:
             if self._current is None or self._current.outcome is not None:
-                self._current = _Read(scrape, expires)
+                self._current = _Read(scrape)
                 self._reads.put(self._current)
             return self._current
 
@@ -146,16 +145,15 @@ class Scraper:
     def scrape(self, timeout: float, only: Collection[str] | None = None) -> Snapshot:
         """Read every collector, or those in `only`, and return within `timeout` seconds."""
         timestamp, started = time.time(), time.monotonic()
-        deadline = started + timeout
         scrape = Scrape(started, started + timeout * _COLLECTOR_SHARE)
         names = [name for name in self._collectors if only is None or name in only]
-        reads = {n: self._runners[n].begin(scrape, deadline) for n in names if n in self._runners}
+        reads = {n: self._runners[n].begin(scrape) for n in names if n in self._runners}
         outcomes = {
             name: _run(self._collectors[name], scrape, self._invalid)
             for name in names
             if name not in reads
         }
-        outcomes.update((name, read.result(deadline)) for name, read in reads.items())
+        outcomes.update((name, read.result(timeout)) for name, read in reads.items())
 
         samples: list[Sample] = []
         for name, outcome in outcomes.items():

@@ -1,5 +1,6 @@
 import math
 import threading
+import time
 
 import pytest
 
@@ -67,8 +68,17 @@ def test_a_stuck_collector_has_one_read_in_flight_whose_late_value_is_never_serv
     for _ in range(5):
         assert running.scrape(0.2).errors == {"stuck": "no answer in time"}
     assert len(reads) == 1
+    time.sleep(1)
     gate.set()
-    assert eventually(lambda: values(running.scrape(30))) == {"stuck": 1}
+    assert eventually(lambda: values(running.scrape(0.9))) == {"stuck": 1}
+
+
+def test_a_patient_scrape_can_use_a_read_that_an_impatient_one_gave_up_on(scraper):
+    gate = threading.Event()
+    running = scraper(slow=lambda: gate.wait() and [VALUE.sample(1, "slow")])
+    assert running.scrape(0.01).errors
+    threading.Timer(0.2, gate.set).start()
+    assert values(running.scrape(30)) == {"slow": 1}
 
 
 def test_impossible_values_and_repeated_series_are_dropped(scraper):

@@ -1,0 +1,144 @@
+"""Our CPU and memory beside nvitop-exporter plus node_exporter, in one run on one driver.
+
+The driver is whichever libnvidia-ml.so.1 the loader finds, or else the simulator for both sides.
+It exits with 1 if a limit is exceeded.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+
+from benchmarks.measure import Client, cpu_seconds, memory, series_in, tree
+from tests.support.exporter import Exporter
+from tests.support.programs import ROOT, eventually, free_port
+from tests.support.simulated import Node
+
+INTERVAL = 15
+LIMITS = {"CPU ratio": 0.5, "PSS in MiB": 50, "driver calls": 40}
+_PEERS = ROOT / ".venv-peers"
+_OURS, _NVITOP, _NODE = "gpu-node-exporter", "nvitop-exporter", "node_exporter"
+
+
+def _has_driver() -> bool:
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _peer_python() -> Path:
+    if not (_PEERS / "bin/nvitop-exporter").exists():
+        subprocess.run([sys.executable, "-m", "venv", _PEERS], check=True)
+        packages = ["nvitop-exporter==1.7.2", "pyyaml"]
+        subprocess.run([_PEERS / "bin/pip", "install", "--quiet", *packages], check=True)
+    return _PEERS / "bin/python"
+
+
+@contextmanager
+def _running(command: list[object], port: int, **env: str) -> Iterator[tuple[int, int]]:
+    quiet = subprocess.DEVNULL
+    process = subprocess.Popen(
+        list(map(str, command)), env=os.environ | env, stdout=quiet, stderr=quiet
+    )
+    try:
+        eventually(lambda: _scrape_once(port))
+        yield process.pid, port
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _scrape_once(port: int) -> str:
+    with closing(Client(port)) as client:
+        return client.scrape()
+
+
+def _start_all(stack: ExitStack, folder: Path, simulated: bool) -> dict[str, tuple[int, int]]:
+    """Each program's PID and port."""
+    node_exporter = shutil.which("prometheus-node-exporter") or shutil.which("node_exporter")
+    if not node_exporter:
+        raise SystemExit("node_exporter is missing; on Debian it is prometheus-node-exporter")
+    python, nvitop_port, node_port = _peer_python(), free_port(), free_port()
+    env = {"SIMULATED_PROFILE": "h100", "PYTHONPATH": str(ROOT / "exporter")} if simulated else {}
+    nvitop = [python, ROOT / "benchmarks/peer.py", "--port", nvitop_port, "--interval", INTERVAL]
+    node = [node_exporter, f"--web.listen-address=127.0.0.1:{node_port}"]
+    ours = stack.enter_context(Exporter(folder, *["--demo"] * simulated))
+    ours.scrape_until(lambda metrics: metrics.select("gpu_up"))
+    return {
+        _OURS: (ours.process.pid, ours.port),
+        _NVITOP: stack.enter_context(_running(nvitop, nvitop_port, **env)),
+        _NODE: stack.enter_context(_running(node, node_port)),
+    }
+
+
+def _each_interval(count: int) -> Iterator[int]:
+    started = time.monotonic()
+    for number in range(count):
+        time.sleep(max(0.0, started + (number + 1) * INTERVAL - time.monotonic()))
+        yield number
+
+
+def _compare(folder: Path, intervals: int, simulated: bool) -> dict[str, float]:
+    with ExitStack() as stack:
+        programs = _start_all(stack, folder, simulated)
+        clients = {n: stack.enter_context(closing(Client(p))) for n, (_, p) in programs.items()}
+        trees = {name: tree(pid) for name, (pid, _) in programs.items()}
+        readings = []
+        for _ in _each_interval(intervals + 2):  # The first two are for warming up.
+            replies = {name: client.scrape() for name, client in clients.items()}
+            time.sleep(0.5)
+            readings.append({name: cpu_seconds(processes) for name, processes in trees.items()})
+        if "gpu_utilization" not in replies[_NVITOP] or "gpu_up" not in replies[_OURS]:
+            raise SystemExit("an exporter saw no GPU, so there is nothing to compare")
+        sizes = {name: memory(processes) for name, processes in trees.items()}
+    cpu = {name: (readings[-1][name] - readings[1][name]) / intervals * 1000 for name in trees}
+    print(f"{'':<20}{'series':>8}{'CPU ms':>9}{'PSS MiB':>9}{'if alone':>10}")
+    for name, (pss, alone) in sizes.items():
+        print(f"{name:<20}{series_in(replies[name]):>8}{cpu[name]:>9.1f}{pss:>9.1f}{alone:>10.1f}")
+    ratio = cpu[_OURS] / (cpu[_NVITOP] + cpu[_NODE])
+    return {"CPU ratio": ratio, "PSS in MiB": sizes[_OURS].alone}
+
+
+def _driver_calls(folder: Path, intervals: int) -> float:
+    """Per GPU and interval. Only the simulator can count them."""
+    log = folder / "calls"
+    busy = [{"pid": 4100000, "memory_mib": 1000, "utilization": 100, "user": "lab"}]
+    node = Node(folder, call_log=str(log), card={"processes": busy})
+    with Exporter(folder, "--demo", node.path) as exporter:
+        exporter.scrape_until(lambda metrics: metrics.select("gpu_sm_active_ratio"))
+        log.write_text("")
+        for _ in _each_interval(intervals):
+            gpus = len(exporter.scrape().select("gpu_up"))
+        return len(log.read_text().splitlines()) / gpus / intervals
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--intervals", type=int, default=12, help=f"of {INTERVAL} s, to measure")
+    intervals = max(1, parser.parse_args().intervals)
+    simulated = not _has_driver()
+    driver = "the simulator, whose cost is included" if simulated else "libnvidia-ml.so.1"
+    print(f"Driver: {driver}. Each figure is per {INTERVAL} s interval, over {intervals}.\n")
+    with tempfile.TemporaryDirectory() as folder:
+        results = _compare(Path(folder), intervals, simulated)
+        results["driver calls"] = _driver_calls(Path(folder), min(intervals, 4))
+    print()
+    for name, value in results.items():
+        verdict = "within" if value <= LIMITS[name] else "OVER"
+        print(f"{name}: {value:.2f}, {verdict} the limit of {LIMITS[name]}")
+    return int(any(value > LIMITS[name] for name, value in results.items()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
