@@ -8,6 +8,7 @@ import pytest
 
 from gpu_node_exporter.gpu.activity_totals import Peak
 from gpu_node_exporter.gpu.sample_buffer import SampleTimeline
+from gpu_node_exporter.gpu.supervisor import _DRAIN_PAUSE
 from tests.support.agents import MIB, SimulatedAgent, by
 from tests.support.simulated import Node
 
@@ -37,7 +38,7 @@ def read_times(intervals, seconds, rng):
     )
     now = 0.0
     for scrape in scrapes:
-        while (drain := now + rng.uniform(6, 8)) < scrape:
+        while (drain := now + rng.uniform(*_DRAIN_PAUSE)) < scrape:
             yield 1000 + (now := drain)
         yield 1000 + (now := scrape)
 

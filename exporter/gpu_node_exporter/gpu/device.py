@@ -36,12 +36,17 @@ class Pass:
         self.last_error: int | None = None
 
     def add(self, spec: MetricSpec, value: float | None, *labels: str) -> None:
-        if value is not None and self.check(spec, value):
+        if value is None:
+            return
+        low, high = spec.bounds
+        if low <= value <= high:
             self.report.rows.setdefault(self.collector, []).append((spec.name, labels, value))
+        else:
+            self.reject(spec, value)
 
     def check(self, spec: MetricSpec, value: float) -> bool:
         """Whether `value` is possible. If not, it is counted."""
-        if spec.bounds[0] <= value <= spec.bounds[1]:
+        if spec.allows(value):
             return True
         self.reject(spec, value)
         return False
@@ -131,7 +136,10 @@ class Device:
         return result
 
     def field(self, field_id: int, scope: int = 0) -> float | None:
-        return self.fields(((field_id, scope),))[0]
+        field = (field_id, scope)
+        if field not in self._fields:
+            self._fetch_missing((field,))
+        return self._fields.get(field)
 
     def fields(self, fields: Sequence[Field]) -> list[float | None]:
         """Field values. From the second read on, one call fetches all that readings use."""
@@ -155,22 +163,25 @@ class Device:
         trace = self.now.trace
         try:
             if trace:
-                entries = self._traced(("nvmlDeviceGetFieldValues",), batch.read, (self.handle,))
+                reply = self._traced(("nvmlDeviceGetFieldValues",), batch.read, (self.handle,))
             else:
-                entries = batch.read(self.handle)
+                reply = batch.read(self.handle)
         except NvmlError as error:
-            entries = iter([(field, error.code, None) for field in batch.fields])
-        for field, code, value in entries:
+            reply = [error.code] * len(batch.fields), [None] * len(batch.fields)
+        returned, values = reply
+        self._fields.update(zip(batch.fields, values, strict=True))
+        self.now.answered |= not all(returned)
+        if not trace and not any(returned):
+            return
+        for field, code in zip(batch.fields, returned, strict=True):
+            key = ("field", *field)
             if trace:
-                trace(Call(self._batched[field], _name(("field", *field)), code))
+                trace(Call(self._batched[field], _name(key), code))
             if code:
                 self._fields[field] = None
-                self._failed(("field", *field), code, self._batched[field])
-                if ("field", *field) in self._refused:
+                self._failed(key, code, self._batched[field])
+                if key in self._refused:
                     del self._batched[field]
-            else:
-                self._fields[field] = value
-                self.now.answered = True
 
     def _failed(self, key: tuple[Hashable, ...], code: int, collector: str) -> None:
         if code in codes.FATAL:

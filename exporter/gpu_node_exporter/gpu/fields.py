@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from gpu_node_exporter.gpu.codes import Code
 from gpu_node_exporter.gpu.nvml import Nvml
@@ -12,7 +12,7 @@ from gpu_node_exporter.gpu.nvml import Nvml
 #: A field id and its scope, such as the number of a link.
 Field = tuple[int, int]
 
-# nvmlFieldValue_t. Unpacking it whole is ten times quicker than pynvml's attribute access.
+# nvmlFieldValue_t: id, scope, two times, value type, return code, value.
 _ENTRY = struct.Struct("=II16xIIQ")
 _DOUBLE = struct.Struct("=d")
 
@@ -43,13 +43,15 @@ class FieldBatch:
         self._request = b"".join(_ENTRY.pack(*field, 0, Code.NOT_SUPPORTED, 0) for field in fields)
         self._array = nvml.binding.c_nvmlFieldValue_t * len(fields)
 
-    def read(self, handle: object) -> Iterator[tuple[Field, int, float | None]]:
-        """Each field with its own return code and its value."""
+    def read(self, handle: object) -> tuple[list[int], list[float | None]]:
+        """Each field's own return code, and each field's value."""
         entries = self._array.from_buffer_copy(self._request)
         self._nvml.direct("nvmlDeviceGetFieldValues", handle, len(self.fields), entries)
-        return (
-            (field, code, bits if kind == 3 else decode_value(kind, bits))
-            for field, (_, _, kind, code, bits) in zip(
-                self.fields, _ENTRY.iter_unpack(bytes(entries)), strict=True
-            )
-        )
+        # Slicing the members out is many times quicker than pynvml's attribute access.
+        raw = memoryview(entries).cast("B")
+        words, longs = raw.cast("I"), raw.cast("Q")
+        values = [
+            bits if kind == 3 else decode_value(kind, bits)
+            for kind, bits in zip(words[6::10].tolist(), longs[4::5].tolist(), strict=True)
+        ]
+        return words[7::10].tolist(), values

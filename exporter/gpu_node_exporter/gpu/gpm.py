@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import math
+import struct
 from collections.abc import Callable
 from typing import Any
 
+from gpu_node_exporter.gpu.codes import Code
 from gpu_node_exporter.gpu.device import Device
 from gpu_node_exporter.gpu.instances import Instance, gpu_instances, mig_enabled
+from gpu_node_exporter.gpu.nvml import Nvml
 
 GRAPHICS, SM_ACTIVE, SM_OCCUPANCY, TENSOR, DRAM = 1, 2, 3, 5, 10
 PIPES = {"fp64": 11, "fp32": 12, "fp16": 13}
@@ -58,16 +63,23 @@ class _Window:
 
 
 def _compute(gpu: Device, first: Any, second: Any, ids: tuple[int, ...]) -> Figures:
-    binding = gpu.nvml.binding
-    request = binding.c_nvmlGpmMetricsGet_t(
-        binding.NVML_GPM_METRICS_GET_VERSION, len(ids), first, second
-    )
-    metrics = request.metrics[: len(ids)]
-    for metric, metric_id in zip(metrics, ids, strict=True):
-        metric.metricId = metric_id
+    request, entries, layout = _request(gpu.nvml, ids)
+    request.sample1, request.sample2 = first, second
+    for position, metric_id in enumerate(ids):  # The last GPU's results must not show through.
+        layout.pack_into(entries, position * layout.size, metric_id, Code.NOT_SUPPORTED, math.nan)
     gpu.nvml.call("nvmlGpmMetricsGet", request)
-    values = ((i, m.value) for i, m in zip(ids, metrics, strict=True) if m.nvmlReturn == 0)
-    return {metric_id: value for metric_id, value in values if not math.isnan(value)}
+    results = layout.iter_unpack(entries)
+    return {i: value for i, code, value in results if code == 0 and not math.isnan(value)}
+
+
+@functools.cache
+def _request(nvml: Nvml, ids: tuple[int, ...]) -> tuple[Any, memoryview, struct.Struct]:
+    """A request that can be used again, its entries, and their id, return code and value."""
+    binding = nvml.binding
+    request = binding.c_nvmlGpmMetricsGet_t(binding.NVML_GPM_METRICS_GET_VERSION, len(ids))
+    size = ctypes.sizeof(binding.c_nvmlGpmMetric_t)
+    entries = memoryview(request.metrics).cast("B")[: size * len(ids)]
+    return request, entries, struct.Struct(f"=IId{size - 16}x")
 
 
 def _supported(gpu: Device) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 from gpu_node_exporter.errors import describe
@@ -43,12 +43,24 @@ def _modules(collectors: frozenset[str]) -> list[tuple[str, ModuleType]]:
     return modules
 
 
+def _steps(
+    collectors: frozenset[str], full: bool
+) -> Iterator[tuple[str, Callable[[Device], None]]]:
+    """What a read does, each step with the collector that it is for."""
+    for name, module in _modules(collectors):
+        if full:
+            yield from ((name, reading.take) for reading in getattr(module, "READINGS", ()))
+        for hook in ("read", "drain") if full else ("drain",):
+            if hasattr(module, hook):
+                yield name, getattr(module, hook)
+
+
 class Reader:
     def __init__(self, nvml: Nvml, setup: Setup, send: Callable[[object], None]) -> None:
         self._nvml = nvml
         self._setup = setup
         self._send = send
-        self._modules = _modules(setup.collectors)
+        self._steps = {full: list(_steps(setup.collectors, full)) for full in (True, False)}
         self._devices: dict[int, tuple[Device, Identity]] = {}
         listens = setup.listen_for_xids and "xid" in setup.collectors
         self._listener = XidListener(nvml, send) if listens else None
@@ -77,16 +89,10 @@ class Reader:
         current = gpu.now
         current.collector = "gpu"
         mig_enabled(gpu)  # A change of mode changes what is supported, so it is read first.
-        for name, module in self._modules:
+        for name, step in self._steps[current.full]:
             current.collector = name
             try:
-                if current.full:
-                    for reading in getattr(module, "READINGS", ()):
-                        reading.take(gpu)
-                    if hasattr(module, "read"):
-                        module.read(gpu)
-                if hasattr(module, "drain"):
-                    module.drain(gpu)
+                step(gpu)
             except NvmlError:
                 raise
             except Exception as error:

@@ -7,8 +7,8 @@ own clock says how much time there is to account for, and no more than that is e
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
-from itertools import pairwise
 
 #: Seconds by utilization in percent.
 Spans = dict[float, float]
@@ -38,7 +38,8 @@ class SampleTimeline:
         `samples` are (timestamp, percent), or None without a buffer. An impossible percentage is
         returned like any other, for the caller to drop along with its time.
         """
-        buffer = {stamp: percent for stamp, percent in samples or () if stamp}
+        buffer = dict(samples or ())
+        buffer.pop(0, None)  # Padding.
         stamps = sorted(buffer)
         known, self._known = self._known, set(stamps)
         previous, self._read_at = self._read_at, now
@@ -67,7 +68,7 @@ class SampleTimeline:
 
     def _learn_period(self, stamps: list[int]) -> None:
         if len(stamps) > 2:
-            gaps = sorted(b - a for a, b in pairwise(stamps))
+            gaps = sorted(map(operator.sub, stamps[1:], stamps))
             median = gaps[len(gaps) // 2] / _MICROSECONDS
             plausible = _PLAUSIBLE_PERIOD[0] <= median <= _PLAUSIBLE_PERIOD[1]
             self._period = median if plausible else None

@@ -28,9 +28,11 @@ from gpu_node_exporter.invalid import InvalidReadings
 
 log = logging.getLogger(__name__)
 
-# The driver's sample buffer holds about 12 s. The pause varies so that it can't fall into step
-# with a periodic load.
-_DRAIN_PAUSE = (6.0, 8.0)
+# The driver's sample buffer holds about 12 s, and this makes one drain between two 15 s scrapes.
+# The pause varies so that it can't fall into step with a periodic load.
+_DRAIN_PAUSE = (7.6, 9.0)
+# Waking costs more than taking a report does, so those that come quickly are left to gather.
+_GATHER_SECONDS = 0.005
 _SHARING_WINDOW = 1.0
 _SLOW_START = 5.0
 _MOST_RETIRED = MOST_STUCK + 3
@@ -267,6 +269,7 @@ class Supervisor:
         self._worker.send(protocol.Read(indexes, full=bool(rounds) or fresh))
         for round_ in rounds:
             round_.reports = {}
+        time.sleep(_GATHER_SECONDS)
         faults: dict[int, int] = {}
         index = None
         try:

@@ -60,7 +60,9 @@ class Tracker:
     def enqueue(self, identity: Identity, report: Report) -> None:
         if usage := report.notes.get("usage"):
             self._queue.append((identity.uuid, usage))
-            self._arrived.set()
+            # A scrape books its own reports, unless it didn't ask for workloads.
+            if not usage.full or len(self._queue) > _MOST_QUEUED // 4:
+                self._arrived.set()
 
     def close(self) -> None:
         self._closed = True

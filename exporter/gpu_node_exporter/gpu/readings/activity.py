@@ -36,6 +36,7 @@ MEMORY_PEAK = gpu_metric(
 )
 
 _SAMPLE = struct.Struct("=QQ")  # nvmlSample_t
+_UNSIGNED_INT, _UNSIGNED_INT_SAMPLE = 1, struct.Struct("=QI4x")  # What it is documented to hold.
 _UTILIZATION_SAMPLES = 1
 _ROOM = 1024
 _buffer = ctypes.create_string_buffer(_ROOM * _SAMPLE.size)
@@ -58,10 +59,12 @@ def _samples(gpu: Device) -> list[tuple[int, float]]:
         if error.code == Code.NOT_FOUND:
             return []
         raise
-    entries = _SAMPLE.iter_unpack(memoryview(_buffer)[: min(count.value, _ROOM) * _SAMPLE.size])
-    if kind.value == 1:
-        return [(stamp, bits & 0xFFFFFFFF) for stamp, bits in entries]
-    decoded = ((stamp, decode_value(kind.value, bits)) for stamp, bits in entries)
+    filled = memoryview(_buffer)[: min(count.value, _ROOM) * _SAMPLE.size]
+    if kind.value == _UNSIGNED_INT:
+        return list(_UNSIGNED_INT_SAMPLE.iter_unpack(filled))
+    decoded = (
+        (stamp, decode_value(kind.value, bits)) for stamp, bits in _SAMPLE.iter_unpack(filled)
+    )
     return [(stamp, value) for stamp, value in decoded if value is not None]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from gpu_node_exporter.gpu.device import Device
@@ -65,7 +66,12 @@ def link_states(gpu: Device) -> list[str | None]:
 
 
 def per_link(gpu: Device, field_id: int, links: int) -> list[float | None]:
-    return gpu.fields([(field_id, link) for link in range(links)])
+    return gpu.fields(_scoped(field_id, links))
+
+
+@functools.cache
+def _scoped(field_id: int, links: int) -> tuple[tuple[int, int], ...]:
+    return tuple((field_id, link) for link in range(links))
 
 
 def error_fields(gpu: Device) -> dict[str, int]:
@@ -76,12 +82,13 @@ def error_fields(gpu: Device) -> dict[str, int]:
 def _total(gpu: Device, spec: MetricSpec, field_id: int, links: Sequence[object]) -> float | None:
     # A link that stops answering keeps its last count, or the sum would look like a reset.
     counts = gpu.state(_History).counts.setdefault(field_id, {})
-    answered = False
-    for link, value in enumerate(per_link(gpu, field_id, len(links))):
-        if value is not None and gpu.now.check(spec, value):
-            counts[link] = value
-            answered = True
-    return sum(counts.values()) if answered else None
+    fresh = {
+        link: value
+        for link, value in enumerate(per_link(gpu, field_id, len(links)))
+        if value is not None and (not value or gpu.now.check(spec, value))
+    }
+    counts.update(fresh)
+    return sum(counts.values()) if fresh else None
 
 
 def read(gpu: Device) -> None:
