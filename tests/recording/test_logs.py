@@ -200,6 +200,12 @@ def test_a_hand_written_header(read):
     assert summary.notes == ("the column 'memory' is read as Memory used, in MiB",)
 
 
+def test_a_log_without_an_index_is_one_gpu_and_says_so(read):
+    summary = read(re.sub(r", (index|1),", ",", HEADER + "".join(ROWS[1::2])))
+    assert summary.gpus[0].figures == gne.summarize(LOG).gpus[1].figures
+    assert "counts as one GPU" in summary.notes[0]
+
+
 def test_an_impossible_reading_costs_only_itself(read):
     summary = read(CLEAN.replace(" 90 %", " 808334905 %"))
     assert summary.gpus[0].figures["utilization_ratio"] == Stats(5, 0.54, 0.4, 1, 1)

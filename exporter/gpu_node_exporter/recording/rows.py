@@ -196,8 +196,7 @@ class RowReader:
     def _expect_one_gpu(self, head: list[list[str]]) -> None:
         """Several GPUs show as rows that come in bursts."""
         advice = "pass --gpu-count with the number of GPUs that take turns in it"
-        if "timestamp" not in self._header.roles and "date" not in self._header.roles:
-            self._tally.note(f"the log has no index column, so it counts as one GPU; or {advice}")
+        self._tally.note(f"the log has no index column, so it counts as one GPU; or {advice}")
         if "node" in self._header.roles:
             return
         times = []
