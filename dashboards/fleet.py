@@ -16,17 +16,13 @@ _PROBLEMS = (
     ("GPU missing from the driver", "", _MISSING),
     ("down: $1", "reason", "gpu_down_reason"),
     ("needs $1", "action", 'gpu_recovery_action{action!="none"}'),
-    ("uncorrectable ECC errors", "", 'gpu_ecc_errors_total{type="uncorrected"} > 0'),
-    ("row remap failed", "", "gpu_row_remap_failed == 1"),
-    ("memory repair pending", "", "gpu_row_remap_pending == 1 or gpu_retired_pages_pending == 1"),
-    ("fabric unhealthy", "", "gpu_fabric_healthy == 0"),
 )
-_BROKEN = " or ".join(tagged(found, "problem", text, label) for text, label, found in _PROBLEMS)
-
-_HOTTEST = """(
-    bottomk(20, gpu_temperature_margin_celsius)
-    or topk(5, gpu_temperature_celsius unless gpu_temperature_margin_celsius)
-)"""
+_BROKEN = " or ".join(
+    [
+        *(tagged(found, "problem", text, label) for text, label, found in _PROBLEMS),
+        "gpu:gpu_problem:info",
+    ]
+)
 _LAST_XIDS = 'topk(50, gpu_xid_last_timestamp_seconds{severity=~"critical|warning"})'
 
 _NOW = (
@@ -91,14 +87,19 @@ _ATTENTION = (
         sort="Severity",
     ),
     Table(
-        "Hottest GPUs",
-        "The 20 GPUs nearest to their own limit, and the 5 hottest that report no limit.",
+        "Nearest their limit",
+        "The 20 GPUs with the fewest degrees left to their own operating limit.",
         "instance gpu",
-        (
-            Column("Margin", f"gpu_temperature_margin_celsius and {_HOTTEST}", style.MARGIN),
-            Column("Temperature", f"gpu_temperature_celsius and {_HOTTEST}", style.CELSIUS),
-        ),
+        (Column("Margin", "bottomk(20, gpu_temperature_margin_celsius)", style.MARGIN),),
         sort="Margin",
+        width=8,
+    ),
+    Table(
+        "Hottest GPUs",
+        "The 20 highest temperatures, also of cards that report no limit.",
+        "instance gpu",
+        (Column("Temperature", "topk(20, gpu_temperature_celsius)", style.CELSIUS),),
+        sort="-Temperature",
         width=8,
     ),
     Table(
@@ -107,7 +108,7 @@ _ATTENTION = (
         "instance",
         (Column("Idle GPUs", "topk(20, instance:gpu_idle:count > 0)", style.COUNT),),
         sort="-Idle GPUs",
-        width=6,
+        width=8,
     ),
     Table(
         "Latest Xids",
@@ -115,7 +116,7 @@ _ATTENTION = (
         "instance gpu xid severity",
         (Column("Last seen", f"1000 * {_LAST_XIDS}", style.MOMENT),),
         sort="-Last seen",
-        width=10,
+        width=24,
     ),
 )
 

@@ -42,6 +42,17 @@ groups:
           sum by (job, reason) (
             gpu_throttle_active{reason=~"power_cap|sw_thermal|hw_thermal|power_brake"}
           )
+      # Each of these reads a series for every GPU to find a few: too slow for a dashboard.
+      - record: gpu:gpu_problem:info
+        expr: |
+          group by (job, instance, node, gpu, problem) (
+            label_replace(gpu_ecc_errors_total{type="uncorrected"} > 0,
+              "problem", "uncorrectable ECC errors", "", "")
+            or label_replace(gpu_row_remap_failed == 1, "problem", "row remap failed", "", "")
+            or label_replace(gpu_row_remap_pending == 1 or gpu_retired_pages_pending == 1,
+              "problem", "memory repair pending", "", "")
+            or label_replace(gpu_fabric_healthy == 0, "problem", "fabric unhealthy", "", "")
+          )
 
   # A slice is what can be handed out: a whole GPU, or a MIG instance (gpu_instance is set).
   # Series that end in `gpus` count whole cards, so they add up across MIG and time-slicing.

@@ -179,8 +179,9 @@ def test_the_fleet_shows_what_is_broken_hot_and_idle(view):
         ("failing", "2", "memory repair pending"),
         ("failing", "3", "down: lost"),
     }
-    hottest = {"Node": "failing", "GPU": "1", "Margin": -4, "Temperature": 89}
-    assert hottest in rows(view, "fleet", "Hottest GPUs")
+    hot = {"Node": "failing", "GPU": "1"}
+    assert hot | {"Margin": -4} in rows(view, "fleet", "Nearest their limit")
+    assert hot | {"Temperature": 89} in rows(view, "fleet", "Hottest GPUs")
     assert rows(view, "fleet", "Idlest nodes") == [{"Node": "shared", "Idle GPUs": 1}]
 
 

@@ -104,3 +104,26 @@ tests:
       - expr: job_reason:gpu_throttle_active:sum + 0
         eval_time: 0m
         exp_samples: [{labels: '{job="j", reason="power_cap"}', value: 2}]
+
+  - name: each problem of a GPU is a series, and a sound GPU has none
+    interval: 1m
+    input_series:
+      - {series: 'gpu_ecc_errors_total{gpu="0", type="uncorrected"}', values: "2"}
+      - {series: 'gpu_row_remap_pending{gpu="0"}', values: "1"}
+      - {series: 'gpu_row_remap_failed{gpu="0"}', values: "1"}
+      - {series: 'gpu_retired_pages_pending{gpu="1"}', values: "1"}
+      - {series: 'gpu_fabric_healthy{gpu="2"}', values: "0"}
+      - {series: 'gpu_ecc_errors_total{gpu="3", type="corrected"}', values: "9"}
+      - {series: 'gpu_ecc_errors_total{gpu="3", type="uncorrected"}', values: "0"}
+      - {series: 'gpu_row_remap_pending{gpu="3"}', values: "0"}
+      - {series: 'gpu_row_remap_failed{gpu="3"}', values: "0"}
+      - {series: 'gpu_fabric_healthy{gpu="3"}', values: "1"}
+    promql_expr_test:
+      - expr: gpu:gpu_problem:info + 0
+        eval_time: 0m
+        exp_samples:
+          - {labels: '{gpu="0", problem="uncorrectable ECC errors"}', value: 1}
+          - {labels: '{gpu="0", problem="memory repair pending"}', value: 1}
+          - {labels: '{gpu="0", problem="row remap failed"}', value: 1}
+          - {labels: '{gpu="1", problem="memory repair pending"}', value: 1}
+          - {labels: '{gpu="2", problem="fabric unhealthy"}', value: 1}
