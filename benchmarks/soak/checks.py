@@ -7,9 +7,7 @@ import re
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 from benchmarks.soak.chaos import WATTS
-
-#: A scrape may share a read that began this long before it.
-SHARING_SECONDS = 1.05
+from gpu_node_exporter.gpu.board import SHARING_SECONDS
 
 _ACCUMULATED = re.compile(
     r"gpu_(busy|observed)_seconds|gpu_utilization_samples|gpu_xid_errors|gpu_exporter_\w+_total"
@@ -54,7 +52,7 @@ class Checker:
         age = asked_at - joules / WATTS
         self.oldest = max(self.oldest, age)
         self.gpu_readings += 1
-        if age > SHARING_SECONDS:
+        if age > SHARING_SECONDS + 0.05:
             raise ValueError(f"{series} was read {age:.2f} s before the request")
 
 

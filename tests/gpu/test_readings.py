@@ -1,5 +1,6 @@
 """What each kind of card and driver gives, and what it must leave out."""
 
+import random
 from collections import Counter
 
 import pytest
@@ -156,9 +157,15 @@ def test_what_is_unsupported_or_denied_is_not_asked_for_again(tmp_path, profile)
     assert snapshot.errors == {}
 
 
+def test_an_agent_leaves_the_programs_random_numbers_alone(tmp_path):
+    before = random.getstate()
+    assert settled(Node(tmp_path, count=1)).value("gpu_up") == 1
+    assert random.getstate() == before
+
+
 def test_a_name_with_any_bytes_becomes_a_label(tmp_path):
-    snapshot = settled(Node(tmp_path, count=1, card={"name": 'A "GPU"\n\\ <b>é'}))
-    assert snapshot.select("gpu_info")[0].labels["name"] == 'A "GPU"\n\\ <b>é'
+    snapshot = settled(Node(tmp_path, count=1, card={"name": 'A "GPU"\n\\ <b>🙂\udcff'}))
+    assert snapshot.select("gpu_info")[0].labels["name"] == 'A "GPU"\n\\ <b>🙂\\xff'
 
 
 SEVEN_SLICES = [

@@ -37,6 +37,7 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         ("- 1", "expected keys and values"),
         ("count: [", "line 2"),
         ("count: 1\ncount: 2", "line 2: count is given twice"),
+        ('{"count": 1, "count": 2}', "count is given twice"),
         ("cards: {}", "unknown key cards; did you mean card?"),
         ("gpus: {0: {temprature: 9}}", "gpus.0.temprature; did you mean temperature?"),
         ("gpus: {first: {}}", "'first' is not a GPU's index"),

@@ -32,6 +32,9 @@ def relay_for(kubelet_socket):
             yield path
         finally:
             relay.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                relay.wait(20)
+            relay.kill()
     assert relay.returncode == 0
 
 

@@ -151,6 +151,7 @@ def test_an_idle_cards_energy_goes_to_those_who_hold_it(tmp_path):
 
 def test_garbage_utilization_records_are_dropped(tmp_path):
     listed = [invented(0, utilization=50), invented(1, utilization=20)]
+    listed.append(invented(2, utilization=808334905))  # Not idle, but not known either.
     with SimulatedAgent(one_gpu(tmp_path, *listed, garbage_process_records=98)) as agent:
         snapshot = agent.settled()
     assert by(snapshot, "user", UTILIZATION) == {"u0": 0.5, "u1": 0.2}

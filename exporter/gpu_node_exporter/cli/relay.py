@@ -5,11 +5,19 @@ from __future__ import annotations
 import argparse
 import os
 import signal
+import threading
 
 from gpu_node_exporter.cli.options import add_options, load_settings
 from gpu_node_exporter.errors import UserError
 from gpu_node_exporter.logs import configure_logging
 from gpu_node_exporter.workloads import relay
+
+_STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT}
+
+
+def _exit_on_signal() -> None:
+    signal.sigwait(_STOP_SIGNALS)
+    os._exit(0)  # There is nothing to save.
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     if settings.kubelet_socket is None or settings.relay_socket is None:
         raise UserError("relay needs both --kubelet.socket and --kubelet.relay-socket")
     configure_logging(settings)
-    # There is nothing to save, and as a container's PID 1 it would otherwise ignore the signal.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    # A handler would miss a signal that lands on one of gRPC's threads, or just before accept().
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    threading.Thread(target=_exit_on_signal, daemon=True).start()
     relay.serve(settings.kubelet_socket, settings.relay_socket)

@@ -10,9 +10,10 @@ from gpu_node_exporter.catalogue import specs_of
 from gpu_node_exporter.collector import Collector, Incomplete, Scrape
 from gpu_node_exporter.gpu import state_metrics, status, xid_codes
 from gpu_node_exporter.gpu.activity_totals import ActivityTotals
+from gpu_node_exporter.gpu.board import DriverState
 from gpu_node_exporter.gpu.protocol import Identity, Report, XidEvent
 from gpu_node_exporter.gpu.readings import xid
-from gpu_node_exporter.gpu.supervisor import DriverState, Supervisor
+from gpu_node_exporter.gpu.supervisor import Supervisor
 from gpu_node_exporter.metrics import Sample
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gpu_node_exporter.gpu import status
+from gpu_node_exporter.gpu.board import DriverState
 from gpu_node_exporter.gpu.protocol import Identity
 from gpu_node_exporter.gpu.readings import gpu_metric
-from gpu_node_exporter.gpu.supervisor import DriverState
 from gpu_node_exporter.metrics import MetricSpec, Sample
 
 DRIVER_UP = MetricSpec("gpu_driver_up", "1 if NVML started and sees a GPU.")

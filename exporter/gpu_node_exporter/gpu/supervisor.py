@@ -14,13 +14,13 @@ import select
 import threading
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 from gpu_node_exporter.collector import Scrape
 from gpu_node_exporter.config import Settings
 from gpu_node_exporter.gpu import protocol, status
+from gpu_node_exporter.gpu.board import Board, DriverState, Round
 from gpu_node_exporter.gpu.codes import Code
-from gpu_node_exporter.gpu.inventory import Backoff, GpuState, Inventory
+from gpu_node_exporter.gpu.inventory import Backoff, Inventory
 from gpu_node_exporter.gpu.probe import patience, setup_for
 from gpu_node_exporter.gpu.process import Cancelled, Retired, Worker, WorkerFailed
 from gpu_node_exporter.gpu.retries import MOST_STUCK, Retries
@@ -33,29 +33,8 @@ log = logging.getLogger(__name__)
 _DRAIN_PAUSE = (7.6, 9.0)
 # Waking costs more than taking a report does, so those that come quickly are left to gather.
 _GATHER_SECONDS = 0.005
-_SHARING_WINDOW = 1.0
 _SLOW_START = 5.0
 _MOST_RETIRED = MOST_STUCK + 3
-
-
-class DriverState(NamedTuple):
-    """The driver in one scrape. `complete` is False if the deadline cut the read short."""
-
-    status: str
-    info: protocol.Ready | None
-    restarts: int
-    gpus: list[GpuState]
-    complete: bool
-    not_found: list[str]
-
-
-class _Round:
-    """One read of all GPUs, shared by the scrapes that overlap it."""
-
-    def __init__(self) -> None:
-        self.created = time.monotonic()
-        self.reports: dict[int, protocol.Report] = {}
-        self.result: DriverState | None = None
 
 
 class Supervisor:
@@ -70,16 +49,9 @@ class Supervisor:
         self._retries = Retries(settings, self._retired, self._must_let_go, self._wake)
         self._thread = threading.Thread(target=self._run, name="gpu-supervisor", daemon=True)
         self._closing = False
-
-        # Shared with scrapes.
-        self._changed = threading.Condition()
-        self._wakeup: tuple[int, int] | None = None
-        self._status = status.STARTING
-        self._info: protocol.Ready | None = None
         self._inventory = Inventory(settings.gpus)
-        self._restarts = 0
-        self._latest: _Round | None = None
-        self._waiting: list[_Round] = []
+        self._board = Board(self._inventory, self._wake)
+        self._wakeup: tuple[int, int] | None = None
 
         # The supervisor's thread only.
         self._worker: Worker | None = None
@@ -88,6 +60,7 @@ class Supervisor:
         self._fresh = False
         self._announced = False
         self._backoff = Backoff()
+        self._random = random.Random()  # A training script may have seeded the shared one.
         self._start_at = 0.0
         self._drain_at = 0.0
         self._calm_at = 0.0
@@ -106,31 +79,10 @@ class Supervisor:
 
     def read(self, scrape: Scrape) -> DriverState:
         """Fresh readings, or as many as there are by the scrape's deadline."""
-        return scrape.once(self._await_round)
-
-    def _await_round(self, scrape: Scrape) -> DriverState:
-        with self._changed:
-            if self._is_down():
-                return self._state({}, complete=True)
-            latest = self._latest
-            if not latest or latest.result or latest.created < scrape.started - _SHARING_WINDOW:
-                latest = self._latest = _Round()
-                self._waiting.append(latest)
-                self._wake()
-            self._changed.wait_for(lambda: latest.result or self._is_down(), scrape.remaining())
-            return latest.result or self._state(latest.reports, complete=False)
-
-    def _is_down(self) -> bool:
-        return self._closing or self._status not in (status.OK, status.STARTING)
-
-    def _state(self, reports: dict[int, protocol.Report], complete: bool) -> DriverState:
-        if self._status != status.OK:
-            return DriverState(self._status, None, self._restarts, [], complete, [])
-        gpus, not_found = self._inventory.states(reports), self._inventory.not_found()
-        return DriverState(self._status, self._info, self._restarts, gpus, complete, not_found)
+        return scrape.once(self._board.await_round)
 
     def _wake(self) -> None:
-        with self._changed, contextlib.suppress(BlockingIOError):
+        with self._board.lock, contextlib.suppress(BlockingIOError):
             if self._wakeup:
                 os.write(self._wakeup[1], b".")
 
@@ -148,12 +100,10 @@ class Supervisor:
                 log.exception("The GPU supervisor failed")
                 self._driver_down("crashed")
                 time.sleep(0.1)
-        self._retire()
-        self._retired.wait()
-        self._retries.wait(2.0)
-        with self._changed:
+        self._board.set_status(status.RELEASED)
+        self._let_go()
+        with self._board.lock:
             ends, self._wakeup = self._wakeup, None
-            self._changed.notify_all()
         for end in ends or ():
             os.close(end)
 
@@ -164,7 +114,7 @@ class Supervisor:
             self._release()
         elif self._worker is None and time.monotonic() < self._start_at:
             pass
-        elif self._worker is None or self._waiting or time.monotonic() >= self._drain_at:
+        elif self._worker is None or self._board.waiting() or time.monotonic() >= self._drain_at:
             self._read_gpus()
         if self._worker:
             self._retries.launch(self._inventory.waiting(), self._setup)
@@ -174,7 +124,7 @@ class Supervisor:
         """Sleep until something is due, or a scrape or an Xid comes."""
         assert self._wakeup
         pause = (self._drain_at if self._worker else self._start_at) - time.monotonic()
-        if self._status == status.RELEASED:
+        if self._board.status == status.RELEASED:
             pause = 0.5
         if self.settings.release_file or self._retired.count() or self._inventory.waiting():
             pause = min(pause, 0.5)
@@ -184,7 +134,7 @@ class Supervisor:
             poll.register(self._worker, select.POLLIN)
         try:
             self._take_events()
-            if not self._waiting and not self._closing:
+            if not self._board.waiting() and not self._closing:
                 poll.poll(max(0.0, pause) * 1000)
             with contextlib.suppress(BlockingIOError):
                 os.read(self._wakeup[0], 4096)
@@ -196,12 +146,15 @@ class Supervisor:
         while self._worker and (message := self._worker.poll()):
             self._note(message)
 
+    def _let_go(self) -> None:
+        self._retire()
+        self._retired.wait()
+        self._retries.wait(2.0)
+
     def _release(self) -> None:
-        if self._status != status.RELEASED and not self._closing:
-            self._retire()
-            self._retired.wait()
-            self._retries.wait(2.0)
-            with self._changed:
+        if self._board.status != status.RELEASED and not self._closing:
+            self._let_go()
+            with self._board.lock:
                 self._inventory.start_over()
             self._set_status(status.RELEASED)
             if stuck := self._retired.count():
@@ -219,20 +172,14 @@ class Supervisor:
 
     def _read_gpus(self) -> None:
         """Answer the waiting rounds, replacing the worker as often as GPUs fail."""
-        rounds: list[_Round] = []
+        rounds: list[Round] = []
         while self._worker or self._start_worker():
-            with self._changed:
-                rounds = list(self._waiting)
+            rounds = self._board.waiting()
             if self._read_once(rounds):
                 break
             self._retired.reap()
-        self._drain_at = time.monotonic() + random.uniform(*_DRAIN_PAUSE)
-        with self._changed:
-            for round_ in rounds:
-                if round_.result is None:
-                    round_.result = self._state(round_.reports, complete=True)
-                    self._waiting.remove(round_)
-            self._changed.notify_all()
+        self._drain_at = time.monotonic() + self._random.uniform(*_DRAIN_PAUSE)
+        self._board.finish(rounds)
         if self._worker and not self._announced:
             self._announce()
 
@@ -256,13 +203,13 @@ class Supervisor:
         except WorkerFailed as failure:
             self._driver_down(failure.reason)
             return False
-        with self._changed:
-            self._info = info
+        with self._board.lock:
+            self._board.info = info
             self._inventory.resize(info.gpus)
         self._set_status(status.OK)
         return True
 
-    def _read_once(self, rounds: list[_Round]) -> bool:
+    def _read_once(self, rounds: list[Round]) -> bool:
         """False if the worker had to go, and the read must be repeated."""
         assert self._worker
         indexes, fresh = self._inventory.readable(), self._fresh
@@ -309,7 +256,7 @@ class Supervisor:
     def _note(self, message: object) -> bool:
         """Handle a message that answers no request."""
         if isinstance(message, protocol.Identity):
-            with self._changed:
+            with self._board.lock:
                 self._inventory.identify(message)
         elif isinstance(message, protocol.XidEvent):
             for listener in self.xid_listeners:
@@ -318,9 +265,9 @@ class Supervisor:
             return False
         return True
 
-    def _accept(self, index: int, answer: object, rounds: list[_Round]) -> None:
+    def _accept(self, index: int, answer: object, rounds: list[Round]) -> None:
         if not isinstance(answer, protocol.Report):
-            with self._changed:
+            with self._board.lock:
                 self._inventory.deselect(index)
             return
         self._opened.add(index)
@@ -329,13 +276,13 @@ class Supervisor:
             self._invalid.add(metric, value)
         for listener in self.report_listeners:
             listener(slot.identity, answer)
-        with self._changed:
+        with self._board.lock:
             slot.answered()
             for round_ in rounds:
                 round_.reports[index] = answer
 
     def _blame(self, index: int, reason: str) -> None:
-        with self._changed:
+        with self._board.lock:
             self._inventory.slots[index].fail(reason)
 
     def _replace_worker(self, reason: str) -> None:
@@ -358,7 +305,7 @@ class Supervisor:
                 self._take_last_xids(self._worker)
             self._retired.add(self._worker, blamed)
             self._worker, self._faulted = None, set()
-            self._restarts += restart
+            self._board.restarts += restart
 
     def _take_last_xids(self, worker: Worker) -> None:
         while message := worker.poll():
@@ -366,25 +313,18 @@ class Supervisor:
                 self._note(message)
 
     def _set_status(self, new: str) -> None:
-        with self._changed:
-            old, self._status = self._status, new
-            if self._is_down():
-                for round_ in self._waiting:
-                    round_.result = self._state({}, complete=True)
-                self._waiting.clear()
-            self._changed.notify_all()
-        if new == old or new == status.OK:
+        if not self._board.set_status(new) or new == status.OK:
             return
         self._announced = False
-        hint = " To try this without a GPU, use --demo." if self._info is None else ""
+        hint = " To try this without a GPU, use --demo." if self._board.info is None else ""
         level = logging.INFO if new == status.RELEASED else logging.WARNING
         log.log(level, "No GPU metrics: %s%s", status.DRIVER_CAUSES[new], hint)
 
     def _announce(self) -> None:
-        assert self._info
+        assert self._board.info
         self._announced = True
         simulated = " (simulated)" if self.settings.demo else ""
-        version, count = self._info.driver_version, self._info.gpus
+        version, count = self._board.info.driver_version, self._board.info.gpus
         log.info("Driver %s%s sees %d GPU%s", version, simulated, count, "s" * (count != 1))
         for slot in self._inventory.slots.values():
             if not slot.down:

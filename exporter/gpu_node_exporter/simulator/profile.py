@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import functools
+import json
 import re
 import types
 import typing
+from collections import Counter
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -78,14 +80,30 @@ def _load(path: Path, _version: object) -> Profile | str:
     try:
         return _merge(_layers(path))
     except (ValueError, yaml.YAMLError, re.error, RecursionError) as error:
-        return f"profile {path}: {' '.join(str(error).split())}"
+        cause = " ".join(str(error).replace('"<byte string>", ', "").split())
+        return f"profile {path}: {cause}"
     except OSError as error:
         return f"profile {describe(error)}"
 
 
+def _parse(content: bytes) -> object:
+    # YAML is nearly a superset of JSON, but for such things as escaped surrogate pairs.
+    try:
+        return json.loads(content, object_pairs_hook=_without_repeats)
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        return yaml.load(content, _Loader)
+
+
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise ValueError(f"{key} is given twice")
+    return dict(pairs)
+
+
 def _layers(path: Path, depth: int = 0) -> list[dict[str, Any]]:
     """The file's settings, after those of the profiles that it extends."""
-    layer = _mapping(yaml.load(path.read_bytes(), _Loader), "the file")
+    layer = _mapping(_parse(path.read_bytes()), "the file")
     if not layer:
         raise ValueError("the file is empty")
     base = _convert(layer.pop("extends", None), str | None, "extends")

@@ -17,7 +17,7 @@ class User(NamedTuple):
     """A workload or a process: its label values, and its figures where they are known."""
 
     labels: tuple[str, ...]
-    memory: int | None
+    memory: float | None
     figures: dict[MetricSpec, float | None]
 
 

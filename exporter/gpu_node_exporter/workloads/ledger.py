@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from gpu_node_exporter.gpu.readings.processes import Process, Usage
@@ -39,17 +39,24 @@ def by_workload(usage: Usage, owners: Mapping[int, Known]) -> dict[Workload, lis
     return groups
 
 
+def total(parts: Sequence[float | None]) -> float | None:
+    """None unless every part is known."""
+    known = [part for part in parts if part is not None]
+    return sum(known) if len(known) == len(parts) else None
+
+
 def within(shares: dict[K, float], whole: float) -> dict[K, float]:
     """Scale `shares` down so that they add up to no more than `whole`, and never up: what no
     listed process did is nobody's."""
-    total = sum(shares.values())
-    return shares if total <= whole else {k: v * whole / total for k, v in shares.items()}
+    claimed = sum(shares.values())
+    return shares if claimed <= whole else {k: v * whole / claimed for k, v in shares.items()}
 
 
 def activity(usage: Usage, groups: Mapping[Workload, list[Process]]) -> dict[Workload, float]:
     """The share of time that each workload kept its device busy, where that can be known."""
     if (percent := usage.percent_by_pid) is not None:
-        return {w: sum(percent.get(p.pid, 0) for p in group) / 100 for w, group in groups.items()}
+        sums = {w: total([percent[p.pid] for p in group]) for w, group in groups.items()}
+        return {workload: value / 100 for workload, value in sums.items() if value is not None}
     # MIG has no figures per process, so an instance's activity is only its sole tenant's.
     tenants = [workload.gpu_instance for workload in groups]
     return {

@@ -26,7 +26,7 @@ class _Processes(CappedCollector):
     def users(self, gpu: GpuUsage) -> Iterator[User]:
         usage, shares = gpu.usage, {}
         if usage.percent_by_pid is not None:
-            shares = {p.pid: usage.percent_by_pid.get(p.pid, 0) / 100 for p in usage.processes}
+            shares = {pid: p / 100 for pid, p in usage.percent_by_pid.items() if p is not None}
             shares = within(shares, 1.0 if usage.card.gauge is None else usage.card.gauge / 100)
         for pid, gpu_instance, memory in usage.processes:
             owner, name, _ = gpu.owners[pid]

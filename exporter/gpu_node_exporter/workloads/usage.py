@@ -9,7 +9,7 @@ from gpu_node_exporter.gpu.readings import gpu_metric
 from gpu_node_exporter.gpu.supervisor import Supervisor
 from gpu_node_exporter.metrics import MetricSpec
 from gpu_node_exporter.workloads.capped import CappedCollector, User, instance_label
-from gpu_node_exporter.workloads.ledger import Account, activity, by_workload, within
+from gpu_node_exporter.workloads.ledger import Account, activity, by_workload, total, within
 from gpu_node_exporter.workloads.owners import Owner
 from gpu_node_exporter.workloads.tracker import GpuUsage
 
@@ -44,8 +44,7 @@ class _Workloads(CappedCollector):
             gauge = gpu.usage.card.gauge
             shares = within(shares, 1.0 if gauge is None else gauge / 100)
         for workload, processes in groups.items():
-            sizes = [p.memory for p in processes if p.memory is not None]
-            memory = sum(sizes) if len(sizes) == len(processes) else None
+            memory = total([process.memory for process in processes])
             account = gpu.ledger.accounts.get(workload, Account())
             figures = {
                 MEMORY: memory,

@@ -39,7 +39,8 @@ class Usage(NamedTuple):
     at: float
     full: bool
     processes: list[Process]
-    percent_by_pid: dict[int, float] | None
+    #: For each listed process.
+    percent_by_pid: dict[int, float | None] | None
     card: Activity
     #: Slices and activity in percent, by GPU instance. Like `joules`, only on a full read.
     instances: dict[int, tuple[int, float]]
@@ -132,21 +133,25 @@ def _utilization_records(gpu: Device) -> list[tuple[int, int, int]] | None:
 
 def _percent_by_pid(
     gpu: Device, records: list[tuple[int, int, int]], processes: list[Process]
-) -> dict[int, float]:
+) -> dict[int, float | None]:
     """Drivers pad the reply with garbage, and keep records of processes that have ended."""
     listed = {process.pid for process in processes}
     readings: dict[int, list[int]] = {}
     newest = 0
     for pid, stamp, percent in records:
-        if pid in listed and gpu.now.check(UTILIZATION, percent / 100):
-            readings.setdefault(pid, []).append(percent)
-            newest = max(newest, stamp)
+        if pid in listed:
+            possible = readings.setdefault(pid, [])
+            if gpu.now.check(UTILIZATION, percent / 100):
+                possible.append(percent)
+                newest = max(newest, stamp)
     memory = gpu.state(_Memory)
     if newest:
         memory.clock_offset = newest - gpu.now.started * 1e6
     elif gpu.once(activity_of).gauge:
         memory.clock_offset = None  # Busy, yet no records: the driver's clock may have jumped.
-    return {pid: sum(values) / len(values) for pid, values in readings.items()}
+    # No record means idle; only impossible ones mean that nobody knows.
+    means = {pid: sum(found) / len(found) if found else None for pid, found in readings.items()}
+    return {pid: means.get(pid, 0) for pid in listed}
 
 
 def drain(gpu: Device) -> None:
