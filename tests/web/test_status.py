@@ -44,7 +44,7 @@ def test_cards_follow_the_node_and_say_when_they_are_old(browser, tmp_path, host
             browser,
             ".gpu:first-child",
             *("GPU 0 NVIDIA H100", "Utilization 100 %", "Memory 19.4 GiB of 79.6 GiB"),
-            *("Temperature 59 °C, limit 85", "Power 632 W of 700 W"),
+            *("Temperature 59 °C, 26 to limit", "Power 632 W of 700 W"),
             "research/trainer-0 main · allocated 100 % 2.0 GiB",
         )
         filled = browser.evaluate(

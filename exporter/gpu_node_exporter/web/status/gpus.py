@@ -141,9 +141,10 @@ def _temperature(gpu: Snapshot) -> Html:
         return bar("Temperature", "n/a", None)
     if margin is None or degrees + margin <= 0:
         return bar("Temperature", f"{degrees:.0f} °C", degrees / 100)
-    limit = degrees + margin
+    # The driver's margin may follow a hotter sensor than this one, so their sum is no limit.
+    room = f"{margin:.0f} to limit" if margin >= 0 else f"{-margin:.0f} over limit"
     level = "bad" if margin <= 0 else "warn" if margin <= 5 else ""
-    return bar("Temperature", f"{degrees:.0f} °C, limit {limit:.0f}", degrees / limit, level)
+    return bar("Temperature", f"{degrees:.0f} °C, {room}", degrees / (degrees + margin), level)
 
 
 def _instances(gpu: Snapshot) -> Iterator[tuple[str, str, str]]:
