@@ -7,11 +7,12 @@ services:
     build: ../..
     image: gpu-node-exporter:local
     pull_policy: build
-    command:
-      - --path.procfs=/host/proc
-      - --path.sysfs=/host/sys
-      - --path.rootfs=/host
-      - --gpu.release-file=/host/run/gpu-node-exporter/release
+    # Variables, not flags, so that `docker compose exec exporter gpu-node-exporter doctor` has them.
+    environment:
+      GPU_NODE_EXPORTER_PATH_PROCFS: /host/proc
+      GPU_NODE_EXPORTER_PATH_SYSFS: /host/sys
+      GPU_NODE_EXPORTER_PATH_ROOTFS: /host
+      GPU_NODE_EXPORTER_GPU_RELEASE_FILE: /host/run/gpu-node-exporter/release
     # NVML names processes by their PIDs on the host.
     pid: host
     uts: host

@@ -24,8 +24,9 @@ collectors: {}
 log:
   level: info
   format: text
-extraArgs: []
+# Any other setting (docs/configure.md). Prefer variables, which `doctor` in the pod sees too.
 extraEnv: []
+extraArgs: []
 
 # Which pod holds, and which uses, each GPU. Needs the host's PID namespace, the names of the
 # kubelet's log links, and a sidecar that runs as UID 0. `enabled: false` removes all three.

@@ -1,13 +1,12 @@
 """What the chart renders, under Helm 3 and 4. tests/deploy/cluster runs it."""
 
-import argparse
 import json
 import tarfile
 
 import pytest
 import yaml
 
-from gpu_node_exporter.cli.options import add_options
+from gpu_node_exporter.config import OPTIONS, VARIABLE_PREFIX, variable_for
 from gpu_node_exporter.registry import COLLECTORS
 from gpu_node_exporter.version import __version__
 from tests.deploy.chart import (
@@ -26,11 +25,12 @@ both_helms = pytest.mark.parametrize("helm", ["helm", "helm3"])
 DASHBOARDS = sorted((ROOT / "dashboards").glob("*.json"))
 
 
-def parsed_arguments(rendered):
-    """The container's arguments, as the exporter's own parser reads them."""
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    add_options(parser)
-    return vars(parser.parse_args(rendered.container()["args"]))
+def settings(rendered):
+    """The exporter's variables, by the flags that they stand for. Each must have one."""
+    flags = [option.flag for option in OPTIONS.values()] + [f"--collector.{n}" for n in COLLECTORS]
+    known = {variable_for(flag): flag for flag in flags}
+    ours = [v for v in rendered.container()["env"] if v["name"].startswith(VARIABLE_PREFIX)]
+    return {known[variable["name"]]: variable.get("value") for variable in ours}
 
 
 def node_labels(rendered):
@@ -96,29 +96,35 @@ def test_one_value_removes_all_that_attribution_needs():
     assert [container["name"] for container in rendered.pod["containers"]] == ["exporter"]
     assert rendered.host_paths() == {"/", "/proc", "/sys", "/run/gpu-node-exporter"}
     assert "kubelet" not in json.dumps(rendered.pod)
-    arguments = parsed_arguments(rendered)
-    assert arguments["collector.workloads"] is arguments["collector.allocations"] is False
+    given = settings(rendered)
+    assert given["--collector.workloads"] == given["--collector.allocations"] == "false"
 
 
-def test_without_the_host_root_no_container_filesystem_passes_for_the_hosts():
+def test_without_the_host_root_the_images_disks_and_users_dont_pass_for_the_hosts():
     rendered = render(hostRoot={"enabled": False})
     assert "/" not in rendered.host_paths()
-    assert parsed_arguments(rendered)["collector.filesystem"] is False
+    given = settings(rendered)
+    assert (given["--collector.filesystem"], given["--path.rootfs"]) == ("false", "/host")
 
 
-def test_values_become_flags_that_the_exporter_has():
-    arguments = parsed_arguments(render(**EVERYTHING))
+def test_values_become_settings_that_the_exporter_has():
     expected = {
-        "listen_address": ":9400",
-        "compat": "dcgm",
-        "log_format": "json",
-        "collector.processes": True,
-        "collector.infiniband": False,
-        "training_directory": "/host/training",
-        "web_config_file": "/etc/gpu-node-exporter/web-config.yaml",
-        "gpus": "0,1",
+        "--web.listen-address": ":9400",
+        "--compat": "dcgm",
+        "--log.format": "json",
+        "--collector.processes": "true",
+        "--collector.infiniband": "false",
+        "--training.directory": "/host/training",
+        "--web.config.file": "/etc/gpu-node-exporter/web-config.yaml",
+        "--scrape.timeout": "3s",
     }
-    assert {key: arguments[key] for key in expected} == expected
+    assert expected.items() <= settings(render(**EVERYTHING)).items()
+
+
+def test_extra_variable_replaces_the_charts_own():
+    own = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "0,1"}
+    variables = render(extraEnv=[own]).container()["env"]
+    assert [variable for variable in variables if variable["name"] == own["name"]] == [own]
 
 
 def test_schema_knows_every_collector_and_every_value():
@@ -130,7 +136,7 @@ def test_schema_knows_every_collector_and_every_value():
 @pytest.mark.parametrize(("value", "flag"), [(True, "true"), ("failing", "failing")])
 def test_demo_runs_anywhere_and_asks_for_no_gpu(value, flag):
     rendered = render(demo=value)
-    assert parsed_arguments(rendered)["demo"] == flag
+    assert settings(rendered)["--demo"] == flag
     assert "affinity" not in rendered.pod
     assert "NVIDIA_" not in json.dumps(rendered.pod)
 
@@ -206,7 +212,7 @@ def test_works_as_a_subchart(helm, tmp_path):
     (tmp_path / "Chart.yaml").write_text("{apiVersion: v2, name: parent, version: 1.0.0}")
     values = {"global": {"a": "b"}, "gpu-node-exporter": {"compat": "dcgm"}}
     rendered = render(*WITH_OPERATOR, helm=helm, chart=tmp_path, **values)
-    assert parsed_arguments(rendered)["compat"] == "dcgm"
+    assert settings(rendered)["--compat"] == "dcgm"
     assert rendered.rules
 
 

@@ -33,9 +33,9 @@ def test_only_the_real_variant_needs_a_gpu_and_only_the_demo_is_simulated():
     assert real["volumes"]["prometheus"]["name"] != demo["volumes"]["prometheus"]["name"]
     real, demo = real["services"]["exporter"], demo["services"]["exporter"]
     assert real["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
-    assert "environment" not in real
+    assert "GPU_NODE_EXPORTER_DEMO" not in real["environment"]
     assert "reservations" not in demo["deploy"]["resources"]
-    assert demo["environment"] == {"GPU_NODE_EXPORTER_DEMO": "h100"}
+    assert demo["environment"] == real["environment"] | {"GPU_NODE_EXPORTER_DEMO": "h100"}
 
 
 def test_ports_are_published_on_loopback_only(services):

@@ -1,43 +1,66 @@
 {{/* Parts of the DaemonSet's pod. */}}
 
-{{- define "gpu-node-exporter.arguments" -}}
-- --web.listen-address=:{{ int .Values.port }}
-- --node.name=$(NODE_NAME)
-- --path.procfs=/host/proc
-- --path.sysfs=/host/sys
-- --log.level={{ .Values.log.level }}
-- --log.format={{ .Values.log.format }}
-- --compat={{ .Values.compat }}
-{{- $collectors := deepCopy (default dict .Values.collectors) }}
+{{/* The exporter's flags, with their values. */}}
+{{- define "gpu-node-exporter.settings" -}}
+web.listen-address: ":{{ int .Values.port }}"
+path.procfs: /host/proc
+path.sysfs: /host/sys
+log.level: {{ .Values.log.level }}
+log.format: {{ .Values.log.format }}
+compat: {{ .Values.compat }}
+{{- range $name, $on := .Values.collectors }}
+collector.{{ $name }}: {{ $on }}
+{{- end }}
 {{- if .Values.hostRoot.enabled }}
-- --path.rootfs=/host/root
+path.rootfs: /host/root
 {{- else }}
-{{- $_ := set $collectors "filesystem" false }}
+# This has no etc/passwd, so users go by number and not by the image's names.
+path.rootfs: /host
+collector.filesystem: false
 {{- end }}
 {{- if .Values.attribution.enabled }}
-- --path.container-logs=/host/container-logs
-- --kubelet.relay-socket=/run/relay/relay.sock
+path.container-logs: /host/container-logs
+kubelet.relay-socket: /run/relay/relay.sock
 {{- else }}
-{{- $collectors = mergeOverwrite $collectors (dict "workloads" false "allocations" false) }}
-{{- end }}
-{{- range $name, $on := $collectors }}
-- --{{ if not $on }}no-{{ end }}collector.{{ $name }}
+collector.workloads: false
+collector.allocations: false
 {{- end }}
 {{- with .Values.releaseFile }}
-- {{ printf "--gpu.release-file=/host/release/%s" (base .) | quote }}
+gpu.release-file: {{ printf "/host/release/%s" (base .) | quote }}
 {{- end }}
 {{- if .Values.training.directory }}
-- --training.directory=/host/training
+training.directory: /host/training
 {{- end }}
 {{- if .Values.web.configSecret }}
-- --web.config.file=/etc/gpu-node-exporter/web-config.yaml
+web.config.file: /etc/gpu-node-exporter/web-config.yaml
 {{- end }}
 {{- with .Values.demo }}
-- {{ printf "--demo=%v" . | quote }}
+demo: {{ quote . }}
 {{- end }}
-{{- range .Values.extraArgs }}
-- {{ quote . }}
-{{- end }}
+{{- end -}}
+
+{{/* The settings are variables, not arguments, so that `kubectl exec ... doctor` has them too. */}}
+{{- define "gpu-node-exporter.environment" -}}
+{{- $nodeName := dict "valueFrom" (dict "fieldRef" (dict "fieldPath" "spec.nodeName")) -}}
+{{- $variables := dict "GPU_NODE_EXPORTER_NODE_NAME" $nodeName -}}
+{{- range $flag, $value := include "gpu-node-exporter.settings" . | fromYaml -}}
+{{- $name := printf "GPU_NODE_EXPORTER_%s" (regexReplaceAll "[.-]" $flag "_" | upper) -}}
+{{- $_ := set $variables $name (dict "value" (toString $value)) -}}
+{{- end -}}
+{{- if not .Values.demo -}}
+{{- /* These ask the NVIDIA runtime for NVML and every GPU, without claiming one. */ -}}
+{{- $_ := set $variables "NVIDIA_VISIBLE_DEVICES" (dict "value" "all") -}}
+{{- $_ := set $variables "NVIDIA_DRIVER_CAPABILITIES" (dict "value" "utility") -}}
+{{- end -}}
+{{- /* Server-side apply refuses a name that occurs twice. */ -}}
+{{- range .Values.extraEnv -}}
+{{- $_ := unset $variables .name -}}
+{{- end -}}
+{{- $list := list -}}
+{{- range $name, $source := $variables -}}
+{{- $list = append $list (set $source "name" $name) -}}
+{{- end -}}
+{{- concat $list (default list .Values.extraEnv) | toYaml -}}
 {{- end -}}
 
 {{/* What the exporter's container sees of the host. Each is mounted read-only at /host/NAME. */}}

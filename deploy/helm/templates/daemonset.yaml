@@ -57,23 +57,12 @@ spec:
       containers:
         - name: exporter
           {{- include "gpu-node-exporter.image" . | nindent 10 }}
+          {{- with .Values.extraArgs }}
           args:
-            {{- include "gpu-node-exporter.arguments" . | nindent 12 }}
-          env:
-            - name: NODE_NAME
-              valueFrom:
-                fieldRef:
-                  fieldPath: spec.nodeName
-            {{- if not .Values.demo }}
-            # Asks the NVIDIA runtime for NVML and every GPU, without claiming one.
-            - name: NVIDIA_VISIBLE_DEVICES
-              value: all
-            - name: NVIDIA_DRIVER_CAPABILITIES
-              value: utility
-            {{- end }}
-            {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
-            {{- end }}
+          {{- end }}
+          env:
+            {{- include "gpu-node-exporter.environment" . | nindent 12 }}
           ports:
             - name: metrics
               containerPort: {{ int .Values.port }}
