@@ -18,6 +18,8 @@ LABEL org.opencontainers.image.title="gpu-node-exporter" \
 # compile the standard library again.
 RUN python3 -m compileall -q -x '/(site-packages|test|idlelib|tkinter|turtledemo|lib2to3)/' \
       "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
+# Some platforms need a privileged container, in which a setuid program would be a way to root.
+RUN find / -xdev -type f -perm /6000 -exec chmod ug-s {} +
 COPY --from=build /opt/gpu-node-exporter /opt/gpu-node-exporter
 # `utility` is NVML without CUDA. NVIDIA_VISIBLE_DEVICES is left to whoever runs the image, so that
 # the relay and the demo get no GPU.

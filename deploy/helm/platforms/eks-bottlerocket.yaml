@@ -8,9 +8,7 @@
 # the exporter is never in the way.
 
 # Bottlerocket's runtime ignores NVIDIA_VISIBLE_DEVICES unless the container may hold SYS_ADMIN. The
-# process isn't root, so it doesn't get the capability, but Kubernetes then refuses to forbid
-# privilege escalation.
+# process isn't root and can't escalate, so it never gets the capability.
 securityContext:
-  allowPrivilegeEscalation: true
   capabilities:
     add: [SYS_ADMIN]

@@ -7,6 +7,6 @@
 # is never in the way.
 
 # Karpenter's nodes are found by default. A managed node group may have no GPU label: give it
-# nvidia.com/gpu.present=true, or name it here.
+# nvidia.com/gpu.present=true, or put its name in place of `gpu` here.
 gpuNodeLabels:
   eks.amazonaws.com/nodegroup: [gpu]
