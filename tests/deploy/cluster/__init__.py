@@ -1,0 +1,1 @@
+"""Tests on a real image, kubelet and systemd. A package, so that its fixtures end with it."""

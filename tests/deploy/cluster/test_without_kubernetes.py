@@ -1,0 +1,131 @@
+"""The image by itself, under Compose, and as a systemd service, all on Podman."""
+
+import json
+
+import psutil
+import pytest
+
+from tests.deploy.cluster.images import EXPORTER
+from tests.deploy.cluster.kubernetes import patiently
+from tests.deploy.cluster.marks import MARKS
+from tests.support.exporter import Metrics, fetch
+from tests.support.programs import ROOT, require
+
+pytestmark = MARKS
+
+
+@pytest.fixture
+def podman_command(images):
+    return [
+        require("podman"),
+        *images.storage,
+        "--cgroup-manager=cgroupfs",
+        "--events-backend=none",
+        "--runtime=runc",
+        "--network-config-dir=/run/podman-networks",
+    ]
+
+
+@pytest.fixture
+def podman(sandbox, podman_command):
+    def command(*arguments):
+        return sandbox.run(*podman_command, *arguments)
+
+    yield command
+    for name in command("ps", "--all", "--quiet").split():
+        # pytest shows this for a test that failed.
+        print(sandbox.run("sh", "-c", '"$@" 2>&1', "sh", *podman_command, "logs", name))
+    command("rm", "--all", "--force", "--time=0")
+
+
+def scrape_until(check):
+    url = "http://127.0.0.1:9842/metrics"
+    return patiently(lambda: check(metrics := Metrics(fetch(url))) and metrics)
+
+
+def all_is_well(metrics):
+    successes = metrics.by("collector", "gpu_exporter_collector_success")
+    return len(metrics.select("gpu_up")) == 8 and set(successes.values()) == {1}
+
+
+def test_image_runs_locked_down_as_pid_1_and_stops_cleanly(podman):
+    locked = ["--read-only", "--read-only-tmpfs=false", "--cap-drop=all"]
+    podman("run", "--detach", "--name=exporter", "--network=host", *locked, EXPORTER, "--demo")
+    scrape_until(all_is_well)
+    assert podman("exec", "exporter", "id", "-u") == "19842\n"
+    assert (
+        podman("exec", "--user=0", "exporter", "find", "/usr", "-type", "f", "-perm", "/6000") == ""
+    )
+    podman("stop", "--time=60", "exporter")
+    # 137 would mean that it ignored SIGTERM, as PID 1 does by default.
+    assert json.loads(podman("inspect", "exporter"))[0]["State"]["ExitCode"] == 0
+
+
+def test_compose_demo_serves_the_host(sandbox, podman, podman_command):
+    """Only the exporter's service: the images of Prometheus and Grafana need a registry."""
+    socket = "unix:///run/podman.sock"
+    service = sandbox.start(*podman_command, "system", "service", "--time=0", socket)
+    podman("tag", EXPORTER, "docker.io/library/gpu-node-exporter:local")
+    files = [f"--file={ROOT}/deploy/compose/{n}" for n in ("compose.yaml", "compose.demo.yaml")]
+    compose = ["env", f"DOCKER_HOST={socket}", require("docker-compose"), *files]
+    patiently(lambda: sandbox.path("/run/podman.sock").exists())
+    try:
+        sandbox.run(*compose, "up", "--detach", "--no-build", "--pull=never", "exporter")
+        metrics = scrape_until(all_is_well)
+        assert metrics.value("host_memory_total_bytes") == psutil.virtual_memory().total
+        assert (
+            metrics.value("host_filesystem_size_bytes", mountpoint="/")
+            == psutil.disk_usage("/").total
+        )
+        assert metrics.value("host_network_receive_bytes_total", device="eth0") is None
+    finally:
+        sandbox.stop(service)
+
+
+def test_unit_runs_under_real_systemd(podman, tmp_path):
+    """systemd is PID 1 of a container, which has the program where the unit expects it."""
+    unit = "gpu-node-exporter.service"
+    settings = tmp_path / "settings"
+    settings.write_text("GPU_NODE_EXPORTER_DEMO=h100\n")
+    podman(
+        "run",
+        "--detach",
+        "--name=machine",
+        "--network=host",
+        "--user=0",
+        # Without this, systemd would silently skip the unit's mount restrictions.
+        "--cap-add=SYS_ADMIN",
+        "--systemd=always",
+        "--cgroupns=private",
+        f"--volume={ROOT}/deploy/systemd/{unit}:/etc/systemd/system/{unit}:ro",
+        f"--volume={settings}:/etc/default/gpu-node-exporter:ro",
+        "--entrypoint=/lib/systemd/systemd",
+        EXPORTER,
+        f"--unit={unit}",
+    )
+
+    def show(name):
+        return podman("exec", "machine", "systemctl", "show", "--value", "-p", name, unit).strip()
+
+    assert scrape_until(all_is_well).value("host_filesystem_readonly", mountpoint="/") != 1
+    process = f"/proc/{show('MainPID')}"
+    status = podman("exec", "machine", "cat", f"{process}/status")
+    status = dict(line.split(":\t", 1) for line in status.splitlines())
+    assert "0" not in status["Uid"].split()
+    assert (int(status["CapBnd"], 16), status["NoNewPrivs"]) == (0, "1")
+    mounts = podman("exec", "machine", "cat", f"{process}/mountinfo").splitlines()
+    assert [line.split()[5][:2] for line in mounts if line.split()[4] == "/"] == ["ro"]
+
+    podman("exec", "machine", "install", "-D", "/dev/null", "/run/gpu-node-exporter/release")
+    scrape_until(lambda m: m.value("gpu_driver_status", status="released"))
+    podman("exec", "machine", "systemctl", "stop", unit)
+    assert (show("Result"), show("ExecMainStatus")) == ("success", "0")
+
+    # A mistake in the settings fails once, with its cause in the journal.
+    settings.write_text("GPU_NODE_EXPORTER_SCRAPE_TIMEOUT=soon\n")
+    podman("exec", "machine", "systemctl", "start", unit)
+    patiently(lambda: show("ActiveState") == "failed")
+    assert show("NRestarts") == "0"
+    patiently(
+        lambda: "SCRAPE_TIMEOUT='soon'" in podman("exec", "machine", "journalctl", "-u", unit)
+    )
