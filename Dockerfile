@@ -1,6 +1,6 @@
 # Any glibc image with Python 3.10 or later and its venv module will do. NVML is not in the image:
 # it has to match the node's driver, so the NVIDIA container runtime brings it in.
-ARG BASE_IMAGE=docker.io/library/python:3.13-slim
+ARG BASE_IMAGE=python:3.13-slim
 
 FROM ${BASE_IMAGE} AS build
 WORKDIR /source

@@ -39,7 +39,7 @@ services:
     restart: unless-stopped
 
   prometheus:
-    image: docker.io/prom/prometheus:v3.5.0
+    image: prom/prometheus:v3.5.0
     volumes:
       - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
       - ../prometheus/alerts.yaml:/etc/prometheus/alerts.yaml:ro
@@ -49,7 +49,7 @@ services:
     restart: unless-stopped
 
   grafana:
-    image: docker.io/grafana/grafana:12.2.0
+    image: grafana/grafana:12.2.0
     environment:
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/fleet.json
     volumes:

@@ -65,7 +65,7 @@ def test_compose_demo_serves_the_host(sandbox, podman, podman_command):
     """Only the exporter's service: the images of Prometheus and Grafana need a registry."""
     socket = "unix:///run/podman.sock"
     service = sandbox.start(*podman_command, "system", "service", "--time=0", socket)
-    podman("tag", EXPORTER, "docker.io/library/gpu-node-exporter:local")
+    podman("tag", EXPORTER, "gpu-node-exporter:local")
     files = [f"--file={ROOT}/deploy/compose/{n}" for n in ("compose.yaml", "compose.demo.yaml")]
     compose = ["env", f"DOCKER_HOST={socket}", require("docker-compose"), *files]
     patiently(lambda: sandbox.path("/run/podman.sock").exists())
