@@ -51,10 +51,8 @@ def _build(folder: Path, size: int) -> tuple[FakeHost, Node]:
 def measure(size: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
         host, node = _build(Path(folder), size)
-        paths = {"procfs": "proc", "sysfs": "sys", "rootfs": "root"}
-        flags = [f"--path.{flag}={host.folder / name}" for flag, name in paths.items()]
         with (
-            Exporter(folder, "--demo", node.path, *flags) as exporter,
+            Exporter(folder, "--demo", node.path, *host.flags) as exporter,
             closing(Client(exporter.port)) as client,
         ):
             metrics = exporter.scrape_until(
