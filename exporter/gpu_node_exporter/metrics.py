@@ -6,6 +6,7 @@ The NVML worker imports this module, so it must stay light.
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -91,10 +92,10 @@ class Snapshot:
     @cached_property
     def families(self) -> Mapping[str, list[Sample]]:
         """The samples by metric name."""
-        families: dict[str, list[Sample]] = {}
+        families: defaultdict[str, list[Sample]] = defaultdict(list)
         for sample in self._samples:
-            families.setdefault(sample.spec.name, []).append(sample)
-        return families
+            families[sample.spec.name].append(sample)
+        return dict(families)
 
     def select(self, name: str, /, **labels: str) -> list[Sample]:
         """The samples of metric `name` that carry all of `labels`."""

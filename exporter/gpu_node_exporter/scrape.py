@@ -50,22 +50,30 @@ class _Outcome(NamedTuple):
 
 def _run(collector: Collector, scrape: Scrape, invalid: InvalidReadings) -> _Outcome:
     started = time.monotonic()
-    series: dict[tuple[str, ...], Sample] = {}
+    samples: list[Sample] = []
     error, logged = None, False
     try:
-        for sample in collector.collect(scrape):
-            spec, labels, value, suffix = sample
-            if spec.allows(value):
-                series.setdefault((spec.name, suffix, *labels.values()), sample)
-            else:
-                invalid.add(spec.name, value)
-    except Incomplete as cause:
-        error, logged = str(cause), cause.logged
+        try:
+            samples.extend(collector.collect(scrape))
+        except Incomplete as cause:
+            error, logged = str(cause), cause.logged
+        if not collector.checked:
+            samples = _possible_and_distinct(samples, invalid)
     except Exception as cause:
         log.debug("A collector raised", exc_info=True)
-        series.clear()
-        error = describe(cause)
-    return _Outcome(list(series.values()), time.monotonic() - started, error, logged)
+        samples, error = [], describe(cause)
+    return _Outcome(samples, time.monotonic() - started, error, logged)
+
+
+def _possible_and_distinct(samples: list[Sample], invalid: InvalidReadings) -> list[Sample]:
+    series: dict[tuple[str, ...], Sample] = {}
+    for sample in samples:
+        spec, labels, value, suffix = sample
+        if spec.allows(value):
+            series.setdefault((spec.name, suffix, *labels.values()), sample)
+        else:
+            invalid.add(spec.name, value)
+    return list(series.values())
 
 
 class _Read:

@@ -11,7 +11,7 @@ from gpu_node_exporter.collector import Collector, Incomplete, Scrape
 from gpu_node_exporter.gpu import state_metrics, status, xid_codes
 from gpu_node_exporter.gpu.activity_totals import ActivityTotals
 from gpu_node_exporter.gpu.board import DriverState
-from gpu_node_exporter.gpu.protocol import Identity, Report, XidEvent
+from gpu_node_exporter.gpu.protocol import Identity, Report, Row, XidEvent
 from gpu_node_exporter.gpu.readings import xid
 from gpu_node_exporter.gpu.supervisor import Supervisor
 from gpu_node_exporter.metrics import Sample
@@ -40,28 +40,46 @@ def raise_if_incomplete(state: DriverState, collector: str) -> None:
 class ReadingsCollector(Collector):
     """Serves the rows that the worker took for one collector."""
 
-    inline = True
+    inline = checked = True
 
     def __init__(self, name: str, driver: Supervisor) -> None:
         self._name = name
         self._driver = driver
         self._specs = {spec.name: spec for spec in specs_of(name)}
+        self._last: dict[int, tuple[str, list[Row], list[Sample]]] = {}
 
     def collect(self, scrape: Scrape) -> Iterator[Sample]:
         state = self._driver.read(scrape)
         yield from self._own_samples(state)
-        for gpu in state.gpus:
-            labels = gpu_labels(gpu.identity)
-            for name, extra, value in gpu.report.rows.get(self._name, ()) if gpu.report else ():
-                spec = self._specs[name]
-                if extra:
-                    named = dict(zip(spec.labels[2:], extra, strict=True))
-                    yield Sample(spec, labels | named, float(value))
-                else:
-                    yield Sample(spec, labels, float(value))
+        for identity, _, report in state.gpus:
+            if report and (rows := report.rows.get(self._name)):
+                yield from self._samples(identity, rows)
         raise_if_incomplete(state, self._name)
         if state.not_found and self._name == "gpu":
             raise Incomplete(f"--gpus names {', '.join(state.not_found)}, which the driver lacks.")
+
+    def _samples(self, identity: Identity, rows: list[Row]) -> list[Sample]:
+        """Most readings come out as they did last time, and their samples needn't be made again."""
+        uuid, old_rows, old = self._last.get(identity.gpu, ("", [], []))
+        if uuid == identity.uuid and rows == old_rows:
+            return old
+        labels = gpu_labels(identity)
+        if uuid == identity.uuid and len(rows) == len(old_rows):
+            pairs = zip(rows, old_rows, old, strict=True)
+            samples = [
+                same if row == was else self._sample(labels, row) for row, was, same in pairs
+            ]
+        else:
+            samples = [self._sample(labels, row) for row in rows]
+        self._last[identity.gpu] = identity.uuid, rows, samples
+        return samples
+
+    def _sample(self, labels: dict[str, str], row: Row) -> Sample:
+        name, extra, value = row
+        spec = self._specs[name]
+        if extra:
+            labels = labels | dict(zip(spec.labels[2:], extra, strict=True))
+        return Sample(spec, labels, float(value))
 
     def _own_samples(self, state: DriverState) -> Iterator[Sample]:
         """What the exporter itself knows."""

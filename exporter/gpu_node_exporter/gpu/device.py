@@ -103,6 +103,8 @@ class Device:
     def ask(self, wrapper: str, *arguments: Hashable) -> Any:
         """The result of a pynvml wrapper for this device, shared by all readings of this read."""
         key = (wrapper, *arguments)
+        if key in self._refused:
+            return None
         if key not in self._answers:
             self._answers[key] = self.attempt(key, self.nvml.call, wrapper, self.handle, *arguments)
         return self._answers[key]
@@ -137,7 +139,7 @@ class Device:
 
     def field(self, field_id: int, scope: int = 0) -> float | None:
         field = (field_id, scope)
-        if field not in self._fields:
+        if field not in self._fields and ("field", *field) not in self._refused:
             self._fetch_missing((field,))
         return self._fields.get(field)
 
