@@ -39,6 +39,9 @@ INVALID = MetricSpec(
 
 # Collectors are told to finish early, so that a partial answer still arrives in time.
 _COLLECTOR_SHARE = 0.9
+# Threads that run side by side pass the interpreter's lock back and forth at every system call,
+# which costs more than their work. So each gets this share of the timeout to finish by itself.
+_HEAD_START = 0.0005
 
 
 class _Outcome(NamedTuple):
@@ -85,11 +88,13 @@ class _Read:
         self.running = threading.Lock()
         self.running.acquire()
 
+    def wait(self, seconds: float) -> None:
+        if self.outcome is None and self.running.acquire(timeout=max(0.0, seconds)):
+            self.running.release()
+
     def result(self, timeout: float) -> _Outcome:
         # The time counts from the read's start, so a stuck read holds up only its first scrape.
-        remaining = self.scrape.started + timeout - time.monotonic()
-        if self.outcome is None and self.running.acquire(timeout=max(0.0, remaining)):
-            self.running.release()
+        self.wait(self.scrape.started + timeout - time.monotonic())
         outcome = self.outcome
         if outcome is None or outcome.seconds > timeout:
             return _Outcome([], time.monotonic() - self.scrape.started, "no answer in time")
@@ -155,7 +160,10 @@ class Scraper:
         timestamp, started = time.time(), time.monotonic()
         scrape = Scrape(started, started + timeout * _COLLECTOR_SHARE)
         names = [name for name in self._collectors if only is None or name in only]
-        reads = {n: self._runners[n].begin(scrape) for n in names if n in self._runners}
+        reads = {}
+        for name in filter(self._runners.__contains__, names):
+            reads[name] = self._runners[name].begin(scrape)
+            reads[name].wait(timeout * _HEAD_START)
         outcomes = {
             name: _run(self._collectors[name], scrape, self._invalid)
             for name in names

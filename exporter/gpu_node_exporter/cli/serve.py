@@ -64,4 +64,5 @@ def _serve(settings: Settings) -> None:
         # What exists by now stays for good, so the collector needn't go through it again.
         gc.collect()
         gc.freeze()
+        gc.set_threshold(10_000)  # Several scrapes' worth of objects, which free themselves.
         serve(app, listener, access, settings)

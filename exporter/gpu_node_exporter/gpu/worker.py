@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import resource
 import signal
@@ -64,6 +65,8 @@ def _serve(channel: _Channel) -> None:
     reader = Reader(nvml, setup, channel.send)
     count = nvml.call("nvmlDeviceGetCount")
     channel.send(protocol.Ready(nvml.driver_version, nvml.cuda_version(), count))
+    gc.freeze()
+    gc.set_threshold(10_000)  # A read makes many short-lived objects, and hardly a cycle.
     for request in requests:
         assert isinstance(request, protocol.Read)
         channel.send(protocol.Count(nvml.call("nvmlDeviceGetCount")))

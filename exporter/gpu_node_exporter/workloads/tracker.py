@@ -60,8 +60,8 @@ class Tracker:
     def enqueue(self, identity: Identity, report: Report) -> None:
         if usage := report.notes.get("usage"):
             self._queue.append((identity.uuid, usage))
-            # A scrape books its own reports, unless it didn't ask for workloads.
-            if not usage.full or len(self._queue) > _MOST_QUEUED // 4:
+            # A scrape books what is queued. Before that, only processes that may end are urgent.
+            if (usage.processes and not usage.full) or len(self._queue) > _MOST_QUEUED // 4:
                 self._arrived.set()
 
     def close(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpu_node_exporter.gpu import gpm
 from gpu_node_exporter.gpu.codes import Code, NvmlError
@@ -24,7 +24,8 @@ _RECORDS = {"_v3": struct.Struct("=I4xQ8x"), "_v2": struct.Struct("=I4xQ8x")}
 _RECORDS[""] = struct.Struct("=I4xQ")
 # Drivers 535.43 to 535.98 write a longer record under the same symbol.
 _LONG_RECORD = struct.Struct("=I4xQ16x")
-_UTILIZATION_RECORD = struct.Struct("=I4xQIIII")
+_UTILIZATION_RECORD = struct.Struct("=I4xQI12x")
+_Slot = ctypes.c_uint64 * (_LONG_RECORD.size // 8)
 
 
 class Process(NamedTuple):
@@ -56,12 +57,11 @@ class _Memory:
         self.clock_offset: float | None = None
 
 
-def _records(device: Device, symbol: str, layout: struct.Struct, since: int | None) -> list[bytes]:
+def _records(device: Device, symbol: str, layout: struct.Struct, since: int | None) -> list[Any]:
     """Fill a list in one call where it fits. Each slot has room for the longest known record."""
     memory = device.state(_Memory)
     while True:
-        count = ctypes.c_uint(memory.room)
-        buffer = ctypes.create_string_buffer(memory.room * _LONG_RECORD.size)
+        count, buffer = ctypes.c_uint(memory.room), (_Slot * memory.room)()
         arguments: tuple[object, ...] = (ctypes.byref(count), buffer)
         if since is not None:
             arguments = (buffer, ctypes.byref(count), ctypes.c_ulonglong(since))
@@ -74,8 +74,8 @@ def _records(device: Device, symbol: str, layout: struct.Struct, since: int | No
                 raise
             memory.room = min(2 * max(count.value, memory.room), _MOST_RECORDS)
         else:
-            data, size = buffer.raw, layout.size
-            return [data[n * size : (n + 1) * size] for n in range(min(count.value, memory.room))]
+            filled = min(count.value, memory.room) * layout.size
+            return list(layout.iter_unpack(memoryview(buffer).cast("B")[:filled])) if filled else []
 
 
 def _one_list(device: Device, kind: str) -> list[tuple[int, int]] | None:
@@ -85,7 +85,7 @@ def _one_list(device: Device, kind: str) -> list[tuple[int, int]] | None:
             layout = _LONG_RECORD
         records = device.attempt((symbol,), _records, device, symbol, layout, None)
         if records is not None:
-            return [layout.unpack(record) for record in records]
+            return records
         if not device.refuses(symbol):
             return None
     return [] if kind != "Compute" else None
@@ -127,8 +127,7 @@ def _utilization_records(gpu: Device) -> list[tuple[int, int, int]] | None:
         start = min(memory.read_at, gpu.now.started - _SHORTEST_WINDOW)
         since = max(0, int(start * 1e6 + memory.clock_offset))
     memory.read_at = gpu.now.started
-    records = gpu.attempt((symbol,), _records, gpu, symbol, _UTILIZATION_RECORD, since)
-    return None if records is None else [_UTILIZATION_RECORD.unpack(r)[:3] for r in records]
+    return gpu.attempt((symbol,), _records, gpu, symbol, _UTILIZATION_RECORD, since)
 
 
 def _percent_by_pid(
