@@ -1,9 +1,11 @@
 """--compat dcgm, and the queries that dcgm-exporter's users already have."""
 
+import re
 import time
 from collections import Counter
 
 import pytest
+import yaml
 
 from gpu_node_exporter.web import dcgm
 from tests.support.agents import uuid
@@ -159,6 +161,20 @@ def test_existing_dashboards_autoscalers_and_cost_queries_keep_working(tmp_path,
             "chat-2": (uuid(1), "nvidia1"),
             "embed-1": (uuid(1), "nvidia1"),
         }
+
+
+def test_the_migration_pages_recipes_work(tmp_path, node):
+    page = (ROOT / "docs/migration.md").read_text()
+    (rule,), values = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", page, re.DOTALL))
+    (given,) = values["monitor"]["metricRelabelings"]
+    relabeling = {re.sub("(?=[A-Z])", "_", key).lower(): value for key, value in given.items()}
+    node.set_gpu(0, gpm=False, utilization=70)
+    with start(tmp_path, node) as exporter:
+        exporter.scrape_until(lambda m: m.select("gpu_graphics_active_ratio"))
+        scrape = job(exporter.address, metric_relabel_configs=[relabeling])
+        with Prometheus(tmp_path, [scrape]) as server:
+            ((labels, value),) = server.wait_for(rule["expr"])
+    assert (labels["gpu"], labels["exported_pod"], value) == ("0", "chat-1", 0.7)
 
 
 def test_the_migration_page_maps_every_series():
