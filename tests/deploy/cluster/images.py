@@ -46,7 +46,9 @@ class Images:
 
     def __init__(self, folder):
         self._folder = folder
-        self.storage = [f"--root={folder}/storage", f"--runroot={folder}/run"]
+        # Podman refuses a path of over 50 characters here, which pytest's folders can be.
+        self._run_root = tempfile.mkdtemp(dir="/tmp")
+        self.storage = [f"--root={folder}/storage", f"--runroot={self._run_root}"]
         self.storage.append("--storage-driver=overlay")
 
     def __enter__(self):
@@ -69,6 +71,7 @@ class Images:
     def __exit__(self, *_):
         # pytest would keep these gigabytes for its next three runs.
         shutil.rmtree(self._folder)
+        shutil.rmtree(self._run_root)
 
     def _buildah(self, *arguments):
         # Its mounts go when it ends, even if it is killed.
