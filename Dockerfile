@@ -9,6 +9,8 @@ COPY exporter exporter
 RUN python3 -m venv /opt/gpu-node-exporter \
  && /opt/gpu-node-exporter/bin/pip install --no-cache-dir --constraint constraints.txt '.[kubernetes]' \
  && /opt/gpu-node-exporter/bin/pip uninstall --yes pip setuptools
+# pip's bytecode is valid only for its sources' exact times, which image layers don't always keep.
+RUN python3 -m compileall -q -f --invalidation-mode unchecked-hash /opt/gpu-node-exporter/lib
 
 FROM ${BASE_IMAGE}
 LABEL org.opencontainers.image.title="gpu-node-exporter" \

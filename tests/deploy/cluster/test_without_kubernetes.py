@@ -56,6 +56,11 @@ def test_image_runs_locked_down_as_pid_1_and_stops_cleanly(podman):
     assert (
         podman("exec", "--user=0", "exporter", "find", "/usr", "-type", "f", "-perm", "/6000") == ""
     )
+    # With a read-only root, stale bytecode would be compiled again by every worker.
+    modules = "import pynvml, gpu_node_exporter.gpu.worker, gpu_node_exporter.web.app"
+    imports = podman("exec", "exporter", "sh", "-c", f"python3 -v -c '{modules}' 2>&1")
+    assert "pynvml" in imports
+    assert "bytecode is stale" not in imports
     podman("stop", "--time=60", "exporter")
     # 137 would mean that it ignored SIGTERM, as PID 1 does by default.
     assert json.loads(podman("inspect", "exporter"))[0]["State"]["ExitCode"] == 0
