@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import json
 import os
 import shutil
+import struct
 import subprocess
 import sys
 import tempfile
@@ -17,6 +19,8 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
+
+import psutil
 
 from benchmarks.measure import Client, cpu_seconds, memory, series_in, tree
 from tests.support.exporter import Exporter
@@ -64,16 +68,32 @@ def _scrape_once(port: int) -> str:
         return client.scrape()
 
 
+def _profile(folder: Path, program: str) -> str:
+    path = folder / f"{program}.json"
+    path.write_text(json.dumps({"extends": "h100", "cpu_file": str(path.with_suffix(".cpu"))}))
+    return str(path)
+
+
+def _own_cpu(folder: Path, program: str, processes: list[psutil.Process]) -> float:
+    """Less the simulator's, which is Python and would outweigh the programs themselves."""
+    file = folder / f"{program}.cpu"
+    simulator = struct.unpack("d", file.read_bytes())[0] if file.exists() else 0.0
+    return cpu_seconds(processes) - simulator
+
+
 def _start_all(stack: ExitStack, folder: Path, simulated: bool) -> dict[str, tuple[int, int]]:
     """Each program's PID and port."""
     node_exporter = shutil.which("prometheus-node-exporter") or shutil.which("node_exporter")
     if not node_exporter:
         raise SystemExit("node_exporter is missing; on Debian it is prometheus-node-exporter")
     python, nvitop_port, node_port = _peer_python(), free_port(), free_port()
-    env = {"SIMULATED_PROFILE": "h100", "PYTHONPATH": str(ROOT / "exporter")} if simulated else {}
+    flags, env = [], {}
+    if simulated:
+        flags = ["--demo", _profile(folder, _OURS)]
+        env = {"SIMULATED_PROFILE": _profile(folder, _NVITOP), "PYTHONPATH": str(ROOT / "exporter")}
     nvitop = [python, ROOT / "benchmarks/peer.py", "--port", nvitop_port, "--interval", INTERVAL]
     node = [node_exporter, f"--web.listen-address=127.0.0.1:{node_port}"]
-    ours = stack.enter_context(Exporter(folder, *["--demo"] * simulated))
+    ours = stack.enter_context(Exporter(folder, *flags))
     ours.scrape_until(lambda metrics: metrics.select("gpu_up"))
     return {
         _OURS: (ours.process.pid, ours.port),
@@ -98,7 +118,7 @@ def _compare(folder: Path, intervals: int, simulated: bool) -> dict[str, float]:
         for _ in _each_interval(intervals + 2):  # The first two are for warming up.
             replies = {name: client.scrape() for name, client in clients.items()}
             time.sleep(0.5)
-            readings.append({name: cpu_seconds(processes) for name, processes in trees.items()})
+            readings.append({name: _own_cpu(folder, name, found) for name, found in trees.items()})
         if "gpu_utilization" not in replies[_NVITOP] or "gpu_up" not in replies[_OURS]:
             raise SystemExit("an exporter saw no GPU, so there is nothing to compare")
         sizes = {name: memory(processes) for name, processes in trees.items()}
@@ -128,7 +148,11 @@ def main() -> int:
     parser.add_argument("--intervals", type=int, default=12, help=f"of {INTERVAL} s, to measure")
     intervals = max(1, parser.parse_args().intervals)
     simulated = not _has_driver()
-    driver = "the simulator, whose cost is included" if simulated else "libnvidia-ml.so.1"
+    driver = (
+        "the simulator (its CPU is left out, its memory isn't)"
+        if simulated
+        else "libnvidia-ml.so.1"
+    )
     print(f"Driver: {driver}. Each figure is per {INTERVAL} s interval, over {intervals}.\n")
     with tempfile.TemporaryDirectory() as folder:
         results = _compare(Path(folder), intervals, simulated)

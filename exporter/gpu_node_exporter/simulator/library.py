@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import re
 import signal
 import sys
@@ -42,6 +43,14 @@ def _not_supported(*_: object) -> None:
     raise Unsupported
 
 
+def _shared_double(path: str | None) -> ctypes.c_double:
+    if path is None:
+        return ctypes.c_double()
+    with open(path, "a+b") as file:
+        file.truncate(8)
+        return ctypes.c_double.from_buffer(mmap.mmap(file.fileno(), 8))
+
+
 def _uninterruptible_pause() -> None:
     """Python's signal handlers don't run during a real driver call, so they mustn't here."""
     if threading.current_thread() is threading.main_thread():
@@ -58,6 +67,7 @@ class Library:
         self._missing = self._current.node.missing_symbols
         self._session = Session(self._profile)
         self._driver_lock = threading.Lock()
+        self._cpu_seconds = _shared_double(self._current.node.cpu_file)
 
     def __getattr__(self, symbol: str) -> Callable[..., int]:
         if not symbol.startswith("nvml") or any(re.search(p, symbol) for p in self._missing):
@@ -85,6 +95,7 @@ class Library:
         return self._current
 
     def _call(self, symbol: str, implementation: Callable[..., None], *raw: Any) -> int:
+        started = time.thread_time()
         arguments = [_followed(argument) for argument in raw]
         on_device = bool(raw) and type(raw[0]).__name__ == "LP_struct_c_nvmlDevice_t"
         try:
@@ -95,6 +106,8 @@ class Library:
             implementation(*arguments)
         except Unsupported as refusal:
             return refusal.code
+        finally:
+            self._cpu_seconds.value += time.thread_time() - started
         return 0
 
     def _faults(self, symbol: str, index: int | None) -> list[Fault]:

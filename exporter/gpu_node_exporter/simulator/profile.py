@@ -51,8 +51,9 @@ class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[mi
         return super().construct_mapping(node, deep)
 
 
-def built_in_names() -> list[str]:
-    return sorted(path.stem for path in _BUILT_IN.glob("*.yaml"))
+@functools.cache
+def built_in_names() -> tuple[str, ...]:
+    return tuple(sorted(path.stem for path in _BUILT_IN.glob("*.yaml")))
 
 
 def locate(name: str, relative_to: Path = Path()) -> Path:

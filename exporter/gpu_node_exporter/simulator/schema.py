@@ -140,3 +140,5 @@ class Node:
     faults: list[Fault] = field(default_factory=list)
     #: A file that gets a line for each NVML call.
     call_log: str | None = None
+    #: A file that holds the CPU seconds which simulated calls have taken, as one C double.
+    cpu_file: str | None = None

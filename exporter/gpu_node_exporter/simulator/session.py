@@ -90,7 +90,7 @@ class Session:
         while not self._gather_xids():
             if time.monotonic() >= deadline:
                 raise Unsupported(_TIMEOUT)
-            time.sleep(0.1)
+            time.sleep(0.25)
         index, code = self._pending.pop(0)
         _point(event.device, _handle(index))
         event.eventType, event.eventData = _XID_EVENTS, code
