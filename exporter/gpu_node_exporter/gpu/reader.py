@@ -72,11 +72,10 @@ class Reader:
                 return Unselected(index)
             gpu, identity = self._devices[index]
             gpu.begin(current)
-            current.answered = False
             if self._listener:
                 current.collector = "xid"
                 current.report.notes["listening"] = self._listener.watch(gpu, identity)
-                current.answered = False
+            current.answered = False  # Only readings show that the GPU is alive.
             self._take_readings(gpu)
         except NvmlError as error:
             return Fault(index, error.code)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from gpu_node_exporter.gpu.readings.processes import Process, Usage
+from gpu_node_exporter.gpu.sample_buffer import HORIZON_SECONDS
 from gpu_node_exporter.workloads.owners import Known, Owner
 
 K = TypeVar("K")
@@ -52,6 +53,11 @@ def within(shares: dict[K, float], whole: float) -> dict[K, float]:
     return shares if claimed <= whole else {k: v * whole / claimed for k, v in shares.items()}
 
 
+def within_gauge(shares: dict[K, float], usage: Usage) -> dict[K, float]:
+    """Shares of utilization that add up to no more than the card's gauge shows."""
+    return within(shares, 1.0 if usage.card.gauge is None else usage.card.gauge / 100)
+
+
 def activity(usage: Usage, groups: Mapping[Workload, list[Process]]) -> dict[Workload, float]:
     """The share of time that each workload kept its device busy, where that can be known."""
     if (percent := usage.percent_by_pid) is not None:
@@ -72,8 +78,13 @@ class Ledger:
         self._card_seconds = 0.0
         self._joules: float | None = None
         self._settled_at: float | None = None
+        self._read_at: float | None = None
 
     def add(self, usage: Usage, owners: Mapping[int, Known]) -> None:
+        if self._read_at is not None and usage.at - self._read_at > HORIZON_SECONDS:
+            # Nobody knows who used the GPU while it couldn't be read.
+            self._joules = self._settled_at = None
+        self._read_at = usage.at
         groups = by_workload(usage, owners)
         for workload in groups:
             self.accounts.setdefault(workload, Account()).seen_at = usage.at
@@ -86,10 +97,6 @@ class Ledger:
             self._settle_energy(usage, shares)
         stale = usage.at - _KEEP_SECONDS
         self.accounts = {w: a for w, a in self.accounts.items() if a.seen_at > stale}
-
-    def interrupt(self) -> None:
-        """Nobody knows who used the GPU while it couldn't be read."""
-        self._joules = self._settled_at = None
 
     def _add_card(self, spans: Mapping[float, float], shares: dict[Workload, float]) -> None:
         observed = sum(spans.values())

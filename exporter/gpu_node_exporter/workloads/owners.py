@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import time
 from collections.abc import Iterable
@@ -10,6 +9,7 @@ from typing import NamedTuple
 
 from gpu_node_exporter.config import Settings
 from gpu_node_exporter.errors import describe
+from gpu_node_exporter.host.kernel import read_text
 from gpu_node_exporter.workloads.cgroups import parse_cgroups
 from gpu_node_exporter.workloads.pods import PodNames
 from gpu_node_exporter.workloads.users import UserNames
@@ -82,8 +82,7 @@ class Owners:
         return entry.known
 
     def _read(self, pid: int, file: str) -> str:
-        with open(f"{self._settings.procfs}/{pid}/{file}", "rb", buffering=0) as source:
-            return os.fsdecode(source.readall())
+        return read_text(f"{self._settings.procfs}/{pid}/{file}")
 
     def _stat(self, pid: int) -> tuple[str, str | None]:
         try:

@@ -9,7 +9,7 @@ from gpu_node_exporter.gpu.readings import gpu_metric
 from gpu_node_exporter.gpu.supervisor import Supervisor
 from gpu_node_exporter.metrics import MetricSpec
 from gpu_node_exporter.workloads.capped import CappedCollector, User, instance_label
-from gpu_node_exporter.workloads.ledger import within
+from gpu_node_exporter.workloads.ledger import within_gauge
 from gpu_node_exporter.workloads.owners import Owner
 from gpu_node_exporter.workloads.tracker import GpuUsage
 
@@ -27,7 +27,7 @@ class _Processes(CappedCollector):
         usage, shares = gpu.usage, {}
         if usage.percent_by_pid is not None:
             shares = {pid: p / 100 for pid, p in usage.percent_by_pid.items() if p is not None}
-            shares = within(shares, 1.0 if usage.card.gauge is None else usage.card.gauge / 100)
+            shares = within_gauge(shares, usage)
         for pid, gpu_instance, memory in usage.processes:
             owner, name, _ = gpu.owners[pid]
             labels = (*gpu.labels, instance_label(gpu_instance), str(pid), name, *owner)

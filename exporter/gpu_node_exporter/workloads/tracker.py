@@ -17,7 +17,6 @@ from gpu_node_exporter.config import Settings
 from gpu_node_exporter.gpu.collectors import raise_if_incomplete
 from gpu_node_exporter.gpu.protocol import Identity, Report
 from gpu_node_exporter.gpu.readings.processes import Usage
-from gpu_node_exporter.gpu.sample_buffer import HORIZON_SECONDS
 from gpu_node_exporter.gpu.supervisor import Supervisor
 from gpu_node_exporter.workloads.ledger import Ledger
 from gpu_node_exporter.workloads.owners import Known, Owners
@@ -50,7 +49,6 @@ class Tracker:
         self._owners = Owners(settings)
         self._confined = not settings.demo and not in_host_pid_namespace()
         self._ledgers: dict[str, Ledger] = {}
-        self._last_read: dict[str, float] = {}
         self._queue: deque[tuple[str, Usage]] = deque(maxlen=_MOST_QUEUED)
         self._arrived = threading.Event()
         self._lock = threading.Lock()
@@ -114,9 +112,6 @@ class Tracker:
         while self._queue:
             uuid, usage = self._queue.popleft()
             ledger = self._ledgers.setdefault(uuid, Ledger())
-            if usage.at - self._last_read.get(uuid, usage.at) > HORIZON_SECONDS:
-                ledger.interrupt()
-            self._last_read[uuid] = usage.at
             ledger.add(usage, self._owners.identify((p.pid for p in usage.processes), usage.at))
 
 

@@ -9,7 +9,7 @@ from gpu_node_exporter.gpu.readings import gpu_metric
 from gpu_node_exporter.gpu.supervisor import Supervisor
 from gpu_node_exporter.metrics import MetricSpec
 from gpu_node_exporter.workloads.capped import CappedCollector, User, instance_label
-from gpu_node_exporter.workloads.ledger import Account, activity, by_workload, total, within
+from gpu_node_exporter.workloads.ledger import Account, activity, by_workload, total, within_gauge
 from gpu_node_exporter.workloads.owners import Owner
 from gpu_node_exporter.workloads.tracker import GpuUsage
 
@@ -41,8 +41,7 @@ class _Workloads(CappedCollector):
         groups = by_workload(gpu.usage, gpu.owners)
         shares = activity(gpu.usage, groups)
         if gpu.usage.percent_by_pid is not None:
-            gauge = gpu.usage.card.gauge
-            shares = within(shares, 1.0 if gauge is None else gauge / 100)
+            shares = within_gauge(shares, gpu.usage)
         for workload, processes in groups.items():
             memory = total([process.memory for process in processes])
             account = gpu.ledger.accounts.get(workload, Account())
